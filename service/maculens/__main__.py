@@ -1,0 +1,3 @@
+from maculens.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""The FastAPI application."""
+
+from fastapi import FastAPI
+
+from maculens import __version__
+from maculens.api import analysis_routes, status_routes
+from maculens.api.problems import answer_with_problems
+from maculens.api.service import Service
+from maculens.results import NOTICE
+from maculens.settings import Settings
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """Open and warm up the models, and return the application that serves them."""
+    app = bare_app()
+    app.state.service = service = Service(settings)
+    answer_with_problems(app, service.metrics)
+    return app
+
+
+def bare_app() -> FastAPI:
+    """The routes with no models behind them, which is enough for the OpenAPI file."""
+    app = FastAPI(
+        title="Maculens",
+        version=__version__,
+        summary="Diagnosis, lesions, maps and referral for fundus photographs and OCT scans.",
+        description=NOTICE,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.include_router(analysis_routes.router)
+    app.include_router(status_routes.router)
+    return app

@@ -1,0 +1,80 @@
+"""Errors as RFC 9457 problem replies."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from maculens.api.metrics import Metrics
+from maculens.errors import InvalidOption, RequestError, describe
+
+MEDIA_TYPE = "application/problem+json"
+logger = logging.getLogger("maculens")
+
+
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="Stable: branch on this.")
+    detail: str = Field(description="The cause, and what to do about it.")
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """The `responses` of a route that can end in these problems."""
+    content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
+    return {s: {"description": _title(s), "content": content} for s in statuses}
+
+
+def _title(status: int) -> str:
+    # Python renamed these two in 3.13, and the OpenAPI file must not depend on the interpreter.
+    renamed = {413: "Content Too Large", 422: "Unprocessable Content"}
+    return renamed.get(status, HTTPStatus(status).phrase)
+
+
+def to_problem(error: Exception) -> Problem:
+    if isinstance(error, RequestValidationError):
+        error = InvalidOption(describe(error.errors()))
+    if isinstance(error, RequestError):
+        status, code, detail = error.status, error.code, str(error)
+    elif isinstance(error, HTTPException):
+        status, detail = error.status_code, "No such route or method. See /docs."
+        code = HTTPStatus(status).name.lower()
+    else:
+        # A library's message may quote the file, so only the type and the place are logged.
+        place = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Unexpected %s\n%s", type(error).__name__, place)
+        status, code, detail = 500, "internal_error", "The request failed. The log has the place."
+    return Problem(title=_title(status), status=status, code=code, detail=detail)
+
+
+def answer_with_problems(app: FastAPI, metrics: Metrics) -> None:
+    async def reply(_: Request, error: Exception) -> Response:
+        problem = to_problem(error)
+        metrics.problems.labels(problem.code).inc()
+        headers: Mapping[str, str] | None = getattr(error, "headers", None)
+        return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
+
+    def catch_all(app: ASGIApp) -> ASGIApp:
+        """Starlette raises again after its own handler for 500, and uvicorn logs the message."""
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                await app(scope, receive, send)
+            except Exception as error:
+                if scope["type"] != "http":
+                    raise
+                await (await reply(Request(scope), error))(scope, receive, send)
+
+        return guarded
+
+    app.add_middleware(catch_all)
+    for kind in (RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, reply)

@@ -1,0 +1,101 @@
+"""Every error that Maculens raises on purpose.
+
+MaculensError
+    RequestError            the caller can mend it; has an HTTP status and a stable code
+        EmptyUpload, MalformedUpload, NotAnImage, DamagedImage, MultipleFrames,
+        UploadTooLarge, ImageTooLarge, InvalidOption, UnknownModel, SlowUpload, Overloaded
+    BundleError             a model bundle cannot be served
+    DeviceError             the runtime or the device asked for cannot be had
+    LabelError              a label table cannot be used
+    TrainingError           a recipe, checkpoint or export is at fault
+
+No message quotes an upload's name or content, since either may identify a patient.
+"""
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+
+def describe(faults: Iterable[Mapping[str, Any]]) -> str:
+    """pydantic's list of faults as one line, without the values that it would quote."""
+    return "; ".join(
+        ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+        for fault in faults
+    )
+
+
+class MaculensError(Exception):
+    """The base of the tree."""
+
+
+class RequestError(MaculensError):
+    status = 422
+    code: str
+
+
+class EmptyUpload(RequestError):
+    code = "empty_upload"
+
+
+class MalformedUpload(RequestError):
+    code = "malformed_upload"
+
+
+class NotAnImage(RequestError):
+    status = 415
+    code = "not_an_image"
+
+
+class DamagedImage(RequestError):
+    code = "damaged_image"
+
+
+class MultipleFrames(RequestError):
+    code = "multiple_frames"
+
+
+class UploadTooLarge(RequestError):
+    status = 413
+    code = "upload_too_large"
+
+
+class ImageTooLarge(RequestError):
+    status = 413
+    code = "image_too_large"
+
+
+class InvalidOption(RequestError):
+    code = "invalid_option"
+
+
+class UnknownModel(RequestError):
+    status = 404
+    code = "unknown_model"
+
+
+class SlowUpload(RequestError):
+    status = 408
+    code = "slow_upload"
+
+
+class Overloaded(RequestError):
+    status = 503
+    code = "overloaded"
+    headers = MappingProxyType({"Retry-After": "1"})
+
+
+class BundleError(MaculensError):
+    pass
+
+
+class DeviceError(MaculensError):
+    pass
+
+
+class LabelError(MaculensError):
+    pass
+
+
+class TrainingError(MaculensError):
+    pass

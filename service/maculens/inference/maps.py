@@ -1,0 +1,62 @@
+"""Activation maps as PNGs, and drawn on the image."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+from maculens.imaging.decoding import Picture
+from maculens.imaging.preparation import Box
+from maculens.inference.sampling import Scores
+from maculens.results import ActivationMap
+
+OVERLAY_SIDE = 512
+CYAN = (0, 229, 255)  # absent from a retina, and distinct from its red for colour-blind readers
+
+
+class Canvas:
+    """A small copy of the picture to draw on. It carries none of the file's metadata."""
+
+    def __init__(self, picture: Picture, side: int = OVERLAY_SIDE) -> None:
+        self._scale = side / max(picture.width, picture.height)
+        size = [max(round(length * self._scale), 1) for length in (picture.width, picture.height)]
+        resized = picture.image.resize(
+            (size[0], size[1]), Image.Resampling.BILINEAR, reducing_gap=2
+        )
+        self.image = resized.convert("RGB")
+        self.image.info = {}
+
+    def draw(self, levels: Image.Image, box: Box) -> Image.Image:
+        left, top, right, bottom = (round(edge * self._scale) for edge in box)
+        size = (max(right - left, 1), max(bottom - top, 1))
+        opacity = levels.point(lambda level: level * 0.6).resize(size, Image.Resampling.BILINEAR)
+        drawn = self.image.copy()
+        drawn.paste(CYAN, (left, top), opacity)
+        return drawn
+
+
+def render_map(cells: Scores, box: Box, *, present: bool, canvas: Canvas | None) -> ActivationMap:
+    levels = Image.fromarray((cells * 255).round().astype(np.uint8))
+    row, column = np.unravel_index(cells.argmax(), cells.shape)
+    left, top, right, bottom = box
+    peak = (
+        int(left + (column + 0.5) * (right - left) / levels.width),
+        int(top + (row + 0.5) * (bottom - top) / levels.height),
+    )
+    return ActivationMap(
+        png=encode_image(levels, "PNG"),
+        box=box,
+        peak=peak if present else None,
+        overlay=encode_image(canvas.draw(levels, box), "JPEG") if canvas else None,
+    )
+
+
+def read_levels(activation_map: ActivationMap) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(activation_map.png)))
+
+
+def encode_image(image: Image.Image, format: str) -> str:
+    saved = io.BytesIO()
+    image.save(saved, format, quality=85, compress_level=1)
+    return base64.b64encode(saved.getvalue()).decode()
