@@ -1,0 +1,1 @@
+"""Labelled images through the serving code: label tables, calibration and reports."""

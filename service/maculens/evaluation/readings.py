@@ -1,0 +1,57 @@
+"""Labelled images read by the service, and read again for the comparisons that need the bundle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageFilter
+from rich.progress import track
+
+from maculens.analyzer import Analyzer
+from maculens.evaluation.labels import Case
+from maculens.imaging.preparation import Pixels, prepare
+from maculens.inference.bundle import Bundle
+from maculens.inference.sampling import Scores, to_probabilities
+from maculens.inference.vocabulary import Modality
+from maculens.results import Analysis
+
+
+@dataclass(frozen=True)
+class Reading:
+    case: Case
+    analysis: Analysis
+    plain: Scores
+    """Each finding's probability from one pass without dropout."""
+    hidden: Scores
+    """The same with the retina hidden, past the gate."""
+
+
+def read_all(analyzer: Analyzer, bundle: Bundle, cases: list[Case]) -> list[Reading]:
+    manifest = bundle.manifest
+    readings = []
+    for case in track(cases, "Evaluating"):
+        pixels = prepare(case.picture(), manifest.preprocessing).pixels
+        plain, hidden = (
+            to_probabilities(bundle.plain_logits(bundle.encode(version)), manifest)
+            for version in (pixels, hide_retina(pixels, manifest.modality))
+        )
+        readings.append(Reading(case, analyzer.analyze(case.image), plain, hidden))
+    return readings
+
+
+def hide_retina(pixels: Pixels, modality: Modality) -> Pixels:
+    """Leave only what should say nothing of disease: the border, symbols and background noise."""
+    height, width, _ = pixels.shape
+    hidden = pixels.copy()
+    if modality == "fundus":
+        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]  # type: ignore[misc]
+        inside = np.hypot(x, y) < 0.94
+        hidden[inside] = pixels[inside].mean(0)
+        return hidden
+    # Thin symbols vanish in the blur; the retina and the choroid under it stay bright.
+    smooth = np.asarray(Image.fromarray(pixels[..., 0]).filter(ImageFilter.GaussianBlur(6)))
+    low, high = np.percentile(smooth, (30, 99))
+    tissue = smooth > low + 0.2 * (high - low)
+    rows = np.convolve(tissue.mean(1) > 0.02, np.ones(17), "same") > 0
+    noise = pixels[smooth <= low]
+    hidden[rows] = np.random.default_rng(0).choice(noise, (int(rows.sum()), width))
+    return hidden

@@ -1,0 +1,72 @@
+"""`maculens evaluate`: one report, as JSON and as HTML, and the model card made from it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from maculens.analyzer import Analyzer
+from maculens.errors import BundleError
+from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.measures import Figures, Sample, measure
+from maculens.evaluation.plots import plots, worst_errors
+from maculens.evaluation.readings import read_all
+from maculens.evaluation.tables import detail_tables, summary_tables
+from maculens.inference.manifest import Manifest
+
+
+def evaluate_bundle(folder: Path, table: Path, split: str, out: Path) -> Figures:
+    analyzer = Analyzer(folder)
+    bundle, *others = analyzer.bundles.values()
+    if others:
+        raise BundleError(f"{folder} holds several bundles. Name one of them.")
+    manifest = bundle.manifest
+    readings = read_all(analyzer, bundle, in_split(read_cases(table, manifest.vocabulary), split))
+    model = {"name": manifest.name, "version": manifest.version, "checksums": manifest.checksums}
+    figures = {"model": model, "split": split} | measure(readings, manifest.vocabulary)
+    gallery = worst_errors(Sample(readings, manifest.vocabulary))
+    tables = [*summary_tables(figures), *detail_tables(figures, manifest.vocabulary)]
+    page = _render(
+        "report.html", manifest, split=split, tables=tables, plots=plots(figures), gallery=gallery
+    )
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "report.json").write_text(json.dumps(figures, indent=1), "utf-8")
+    (out / "report.html").write_text(page, "utf-8")
+    return figures
+
+
+def headline(figures: Figures) -> Figures:
+    """The few figures that a manifest carries, and /v1/models shows."""
+    sources = {
+        name: {
+            "images": source["images"],
+            "auc": {n: f["auc"] for n, f in source["findings"].items() if f["auc"] is not None},
+            "cleared": {group: cleared["rate"] for group, cleared in source["cleared"].items()},
+        }
+        | (
+            {"accuracy": source["diagnosis"]["before_referral"]["accuracy"]["rate"]}
+            if "diagnosis" in source
+            else {}
+        )
+        for name, source in figures["sources"].items()
+    }
+    return {"split": figures["split"], "sources": sources, "maps": figures["maps"]}
+
+
+def model_card(manifest: Manifest, figures: Figures, limits: tuple[str, ...]) -> str:
+    return _render(
+        "card.md", manifest, split=figures["split"], tables=summary_tables(figures), limits=limits
+    )
+
+
+def _render(template: str, manifest: Manifest, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("maculens.evaluation"),
+        autoescape=select_autoescape(),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(template).render(manifest=manifest, **values)

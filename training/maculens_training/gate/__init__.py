@@ -1,0 +1,1 @@
+"""Learns which pictures get no diagnosis, from generated pictures and spoiled copies."""

@@ -1,0 +1,135 @@
+"""Fit the gate on the trunk's summaries: a classifier of causes, and a distance."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from rich.progress import track
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from maculens.evaluation.labels import Case
+from maculens.imaging.decoding import decode
+from maculens.imaging.preparation import Pixels, prepare
+from maculens.inference.manifest import Check
+from maculens.inference.sampling import Scores
+from maculens_training.augmentation import add_noise, augment, to_image
+from maculens_training.gate.defects import DEFECTS, harmless
+from maculens_training.gate.foreign import foreign_picture
+from maculens_training.network import Encoder
+from maculens_training.recipe import GateSettings, Recipe
+
+READABLE, FOREIGN = 0, 1  # the defects follow
+_NOT_A_RETINA = "This is not a picture that the model knows. Send one {}, with nothing around it."
+_KINDS = {"fundus": "colour fundus photograph of the macula", "oct": "upright macular OCT B-scan"}
+
+
+class Examples(NamedTuple):
+    summaries: Tensor
+    causes: Tensor
+
+
+class Gate(nn.Module):
+    """A summary to the log-odds of each cause against "readable", then the log of the distance."""
+
+    def __init__(self, examples: Examples, causes: int) -> None:
+        super().__init__()
+        readable = examples.summaries[examples.causes == READABLE]
+        self.mean = nn.Buffer(readable.mean(0))
+        self.spread = nn.Buffer(readable.std(0) + 1e-4)
+        scaled = (readable - self.mean) / self.spread
+        size = scaled.shape[1]
+        variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
+        self.whiten = nn.Buffer(axes / (variances.clamp(min=0) + 0.1).sqrt())
+        self.classifier = nn.Sequential(
+            nn.Dropout(0.2), nn.Linear(size, 128), nn.ReLU(), nn.Linear(128, causes)
+        )
+
+    def logits(self, summary: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(((summary - self.mean) / self.spread).clamp(-6, 6))
+        return logits
+
+    def forward(self, summary: Tensor) -> Tensor:
+        logits = self.logits(summary)
+        distance = (((summary - self.mean) / self.spread) @ self.whiten).square().mean(1, True)
+        return torch.cat([logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2], 1)
+
+
+def make_examples(encoder: Encoder, cases: list[Case], recipe: Recipe, count: int) -> Examples:
+    rng = np.random.default_rng(recipe.schedule.seed)
+    defects = len(DEFECTS[recipe.modality])
+    causes = rng.choice(2 + defects, count, p=[0.45, 0.25, *[0.3 / defects] * defects])
+    summaries = [
+        _summarise(encoder, _example(cases[rng.integers(len(cases))], cause, recipe, rng))
+        for cause in track(causes, "Making examples for the gate")
+    ]
+    return Examples(torch.cat(summaries), torch.from_numpy(causes))
+
+
+def _example(case: Case, cause: int, recipe: Recipe, rng: np.random.Generator) -> Pixels:
+    pixels = prepare(case.picture(), recipe.preprocessing).pixels
+    if cause == READABLE and rng.random() < 0.25:
+        return pixels
+    # Mild geometry: a turned or shrunken frame would look like a hidden or off-centre one.
+    settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02})
+    image = to_image(augment(pixels, [], settings, rng)[0] if rng.random() < 0.7 else pixels)
+    if cause == READABLE:
+        image = harmless(image, recipe.modality, rng)
+    elif cause == FOREIGN:
+        image = foreign_picture(image, rng)
+    else:
+        image = list(DEFECTS[recipe.modality].values())[cause - 2].spoil(image, rng)
+    saved = io.BytesIO()
+    # A camera adds its noise after the optics, so a real blurred picture is not smooth.
+    image = add_noise(image, rng.uniform(0, 2.5) * (rng.random() < 0.7), rng)
+    image.save(saved, "JPEG", quality=int(rng.integers(70, 98)))
+    return prepare(decode(saved.getvalue()), recipe.preprocessing).pixels
+
+
+@torch.no_grad()
+def _summarise(encoder: Encoder, pixels: Pixels) -> Tensor:
+    summary: Tensor = encoder(torch.tensor(pixels[None]))[1]
+    return summary
+
+
+def fit_gate(examples: Examples, recipe: Recipe) -> Gate:
+    torch.manual_seed(recipe.schedule.seed)
+    gate = Gate(examples, 2 + len(DEFECTS[recipe.modality]))
+    optimiser = torch.optim.AdamW(gate.parameters(), 2e-3, weight_decay=0.5)
+    steps = 1500
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+    for _ in range(steps):
+        drawn = torch.randint(len(examples.causes), (128,))
+        logits = gate.logits(examples.summaries[drawn])
+        F.cross_entropy(logits, examples.causes[drawn], label_smoothing=0.02).backward()  # type: ignore[no-untyped-call]
+        optimiser.step()
+        optimiser.zero_grad()
+        decay.step()
+    return gate.eval()
+
+
+def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
+    """One for each of the gate's scores. `with_limits` sets their limits."""
+    unknown = _NOT_A_RETINA.format(_KINDS[recipe.modality])
+    return (
+        Check(cause="foreign", status="unsupported", detail=unknown, limit=0),
+        *(
+            Check(cause=cause, status="ungradable", detail=defect.detail, limit=0)
+            for cause, defect in DEFECTS[recipe.modality].items()
+        ),
+        Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
+    )
+
+
+def with_limits(
+    checks: tuple[Check, ...], scores: Scores, settings: GateSettings
+) -> tuple[Check, ...]:
+    """Set the limits from the served gate's scores of the validation images."""
+    quality = max(np.quantile(scores[:, 1:-1].max(1), 1 - settings.refused), 0)
+    distance = np.quantile(scores[:, -1], 0.99) + np.log(settings.distance_margin)
+    limits = [0, *[quality] * (len(checks) - 2), distance]
+    return tuple(
+        check.model_copy(update={"limit": round(float(limit), 4)})
+        for check, limit in zip(checks, limits, strict=True)
+    )
