@@ -4,6 +4,7 @@ import csv
 import io
 
 import numpy as np
+import tifffile
 from PIL import Image, ImageDraw
 
 RECIPE = """
@@ -79,6 +80,20 @@ def encoded(image, format="PNG", **options):
     return saved.getvalue()
 
 
+def distance(one, other):
+    return np.abs(np.asarray(one, int) - np.asarray(other, int)).mean()
+
+
+def deep(image, bits):
+    return (np.asarray(image) * ((2**bits - 1) / 255)).round().astype(np.uint16)
+
+
+def tiff(array, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, array, **options)
+    return file.getvalue()
+
+
 def write_table(folder, count=120):
     rng = np.random.default_rng(0)
     (folder / "masks" / "drusen").mkdir(parents=True)
@@ -96,3 +111,14 @@ def write_table(folder, count=120):
     with (folder / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     return folder / "labels.csv"
+
+
+def volume(slices):
+    """A stack from a letter for each B-scan: `.` healthy, `x` with a lesion, `_` unreadable."""
+    stack = np.stack([b_scan(seed, (64, 64)) for seed in range(len(slices))])
+    for frame, kind in zip(stack, slices, strict=True):
+        if kind == "x":
+            frame[24:32, 16:24] = 255
+        elif kind == "_":
+            frame[:] = 2
+    return stack

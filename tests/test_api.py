@@ -10,6 +10,7 @@ from PIL import Image
 
 from generated import encoded, fundus
 from maculens.api.app import bare_app
+from maculens.settings import Settings
 
 JPEG = encoded(fundus(spot=(0.31, 0.69)), "JPEG")
 
@@ -121,7 +122,7 @@ def test_a_large_upload_opens_no_file_for_writing(client):
 def test_a_busy_service_answers_probes_and_turns_the_excess_away(make_client, monkeypatch):
     app = make_client(max_queue=1).app
     analyze, started, release = (
-        app.state.service.analyzer.analyze,
+        app.state.service.analyzer.read,
         threading.Event(),
         threading.Event(),
     )
@@ -131,7 +132,7 @@ def test_a_busy_service_answers_probes_and_turns_the_excess_away(make_client, mo
         assert release.wait(30)
         return analyze(*args, **options)
 
-    monkeypatch.setattr(app.state.service.analyzer, "analyze", slow)
+    monkeypatch.setattr(app.state.service.analyzer, "read", slow)
 
     async def scenario():
         async with httpx2.AsyncClient(
@@ -157,7 +158,7 @@ def test_an_unexpected_error_leaks_nothing(client, monkeypatch, caplog):
     def fail(*args, **options):
         raise KeyError(secret)
 
-    monkeypatch.setattr(client.app.state.service.analyzer, "analyze", fail)
+    monkeypatch.setattr(client.app.state.service.analyzer, "read", fail)
     response = client.post("/v1/analyze", content=JPEG)
     assert_problem(response, 500, "internal_error")
     assert "KeyError" in caplog.text
@@ -188,3 +189,32 @@ def test_metrics_count_outcomes(client):
 def test_the_openapi_file_is_current(repository):
     stored = json.loads((repository / "openapi" / "openapi.json").read_text())
     assert stored == bare_app().openapi(), "run `make openapi`"
+
+
+def test_one_bad_file_fails_no_other_in_a_batch(client):
+    files = [("file", data) for data in (JPEG, b"text", JPEG[:900], encoded(fundus()))]
+    results = client.post("/v1/analyze/batch", files=files).json()["results"]
+    answers = [result.get("code") or result["diagnosis"]["label"] for result in results]
+    assert answers == ["amd", "not_an_image", "damaged_image", "normal"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        ({"x-api-key": "on"}, 401),
+        ({"x-api-key": "one"}, 200),
+        ({"authorization": "Bearer two"}, 200),
+    ],
+)
+def test_keys_guard_the_api_but_not_the_probes(make_client, headers, status):
+    client = make_client(api_keys="one, two")
+    assert client.post("/v1/analyze", content=JPEG, headers=headers).status_code == status
+    assert client.get("/v1/models", headers=headers).status_code == status
+    assert client.get("/health/ready", headers=headers).status_code == 200
+
+
+def test_an_open_address_needs_keys_or_a_gateway():
+    with pytest.raises(ValueError, match="MACULENS_API_KEYS"):
+        Settings(host="0.0.0.0")
+    assert Settings(host="0.0.0.0", gateway_auth=True).keys == []

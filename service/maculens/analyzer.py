@@ -1,22 +1,26 @@
-"""One image's way through Maculens: decode, route, prepare, infer, decide, render."""
+"""One file's way through Maculens: decode, route, read each frame, decide, render."""
 
 import hashlib
 import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from maculens.errors import InvalidOption, describe
-from maculens.imaging.decoding import MAX_PIXELS, Picture, decode
-from maculens.imaging.preparation import prepare
+from maculens.imaging.decoding import open_source
+from maculens.imaging.source import Limits, Picture, Source
 from maculens.inference.bundle import Bundle, open_bundles
-from maculens.inference.decisions import decide_findings, diagnose, refer, refer_unread
+from maculens.inference.decisions import diagnose, merge_referrals, refer, refer_unread
+from maculens.inference.frames import read_frame
 from maculens.inference.maps import Canvas, render_map
 from maculens.inference.routing import apparent_modality
 from maculens.inference.runtime import Device, Runtime
-from maculens.inference.sampling import to_probabilities
-from maculens.results import Analysis, ModelIdentity, Options, SourceImage
+from maculens.inference.vocabulary import Vocabulary
+from maculens.inference.volume import Volume
+from maculens.results import Analysis, Finding, ModelIdentity, Options, SourceImage
 
 _KINDS = {"fundus": "a colour fundus photograph", "oct": "a greyscale OCT B-scan"}
 
@@ -30,39 +34,48 @@ class Analyzer:
         *,
         device: Device = "auto",
         threads: int | None = None,
-        max_pixels: int = MAX_PIXELS,
+        limits: Limits | None = None,
     ) -> None:
         self.bundles = open_bundles(Path(models) if models else None, Runtime(device, threads))
-        self.max_pixels = max_pixels
+        self.limits = limits or Limits()
 
     def analyze(self, image: bytes | str | os.PathLike[str], **options: Any) -> Analysis:
         """Analyse a file or its bytes. The options are the query parameters of /v1/analyze."""
         asked = self.check_options(options)
         data = image if isinstance(image, bytes) else Path(image).read_bytes()
-        picture = decode(data, max_pixels=self.max_pixels)
-        digest = hashlib.sha256(data).hexdigest()
-        known: dict[str, Any] = {
-            "source": SourceImage(sha256=digest, width=picture.width, height=picture.height),
-            "laterality": asked.laterality,
-        }
-        modality = apparent_modality(picture.image)
-        wanted = self.bundles[asked.model].manifest.modality if asked.model else asked.modality
+        return self.read(open_source(data, self.limits), asked)
+
+    def read(self, source: Source, asked: Options) -> Analysis:
+        """Analyse an opened file, with options that have been checked."""
+        if source.laterality and asked.laterality not in (None, source.laterality):
+            raise InvalidOption("laterality: it contradicts the DICOM tag. Leave it out.")
+        if source.unsupported:
+            detail = f"This is not {' or '.join(_KINDS.values())}. {source.unsupported}"
+            return _unsupported("dicom_tags", detail, _identity(source, source, asked))
+        pictures = source.frames()
+        first = next(pictures)
+        known = _identity(source, first, asked)
+        modality = apparent_modality(first.image)
         bundle = self.bundles[asked.model] if asked.model else self.default_bundle(modality)
-        if wanted not in ("auto", modality):
-            detail = f"The picture is not {_KINDS[wanted]}, which is what was asked for."
-        elif bundle is None:
+        for wanted in (source.modality, asked.modality, bundle and bundle.manifest.modality):
+            if wanted and wanted not in ("auto", modality):
+                detail = f"The picture is not {_KINDS[wanted]}, as the request or its tags say."
+                return _unsupported("modality", detail, known)
+        if bundle is None:
             detail = f"The picture could only be {_KINDS[modality]}, and no model here reads those."
-        else:
-            return _read(picture, bundle, asked, known)
-        referral = refer_unread("unsupported")
-        return Analysis(
-            status="unsupported", cause="modality", detail=detail, referral=referral, **known
-        )
+            return _unsupported("modality", detail, known)
+        if modality == "fundus" and source.count > 1:
+            detail = "The file holds several colour pictures. Send each in a file of its own."
+            return _unsupported("several_photographs", detail, known)
+        return _read_frames(chain([first], pictures), source.count, bundle, asked, known)
 
     def default_bundle(self, modality: str) -> Bundle | None:
         """The bundle that is named after the modality, else the first of that modality."""
         fitting = [b for b in self.bundles.values() if b.manifest.modality == modality]
         return min(fitting, key=lambda b: b.manifest.name != modality, default=None)
+
+    def vocabulary_of(self, analysis: Analysis) -> Vocabulary | None:
+        return self.bundles[analysis.model.name].manifest.vocabulary if analysis.model else None
 
     def check_options(self, options: dict[str, Any]) -> Options:
         try:
@@ -79,39 +92,75 @@ class Analyzer:
         return asked
 
 
-def _read(picture: Picture, bundle: Bundle, asked: Options, known: dict[str, Any]) -> Analysis:
+def _identity(source: Source, size: Source | Picture, asked: Options) -> dict[str, Any]:
+    uid = source.header and source.header.get("SOPInstanceUID")
+    return {
+        "laterality": source.laterality or asked.laterality,
+        "source": SourceImage(
+            sha256=hashlib.sha256(source.data).hexdigest(),
+            width=size.width,
+            height=size.height,
+            sop_instance_uid=str(uid) if uid else None,
+        ),
+    }
+
+
+def _unsupported(cause: str, detail: str, known: dict[str, Any]) -> Analysis:
+    referral = refer_unread("unsupported")
+    return Analysis(status="unsupported", cause=cause, detail=detail, referral=referral, **known)
+
+
+def _read_frames(
+    pictures: Iterator[Picture], count: int, bundle: Bundle, asked: Options, known: dict[str, Any]
+) -> Analysis:
     manifest, vocabulary = bundle.manifest, bundle.manifest.vocabulary
-    prepared = prepare(picture, manifest.preprocessing)
-    encoded = bundle.encode(prepared.pixels)
-    check = bundle.failed_check(encoded)
+    readings = (read_frame(n, picture, bundle, asked) for n, picture in enumerate(pictures, 1))
+    volume = Volume(readings, count, vocabulary)
+    failed = volume.refusal()
     known["model"] = ModelIdentity(
         name=manifest.name, version=manifest.version, sha256=bundle.sha256
     )
-    if not check or check.status != "unsupported":
-        known["modality"] = manifest.modality
-        known["scope"] = "photograph" if manifest.modality == "fundus" else "b_scan"
-    if check:
-        referral = refer_unread(check.status)
+    if failed and failed.status == "unsupported":
+        return _unsupported(failed.cause, failed.detail, known)
+    single = "photograph" if manifest.modality == "fundus" else "b_scan"
+    known |= {"modality": manifest.modality, "scope": "volume" if count > 1 else single}
+    known["frames"] = volume.frames if count > 1 else None
+    unread = [refer_unread("ungradable")] if volume.incomplete else []
+    if failed:
         return Analysis(
-            status=check.status, cause=check.cause, detail=check.detail, referral=referral, **known
+            status="ungradable",
+            cause=failed.cause,
+            detail=failed.detail,
+            referral=unread[0],
+            **known,
         )
-
-    samples = bundle.sample(encoded, asked.passes or 0)
-    passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
-    probabilities = to_probabilities(samples.logits, manifest)
-    findings = decide_findings(probabilities, manifest, passes=passes, histograms=asked.histograms)
-    if asked.maps != "none":
-        canvas = Canvas(picture) if asked.maps == "overlay" else None
-        for name, cells in samples.maps.items():
-            finding = findings[name]
-            finding.map = render_map(cells, prepared.box, present=finding.present, canvas=canvas)
+    findings = _rendered(volume, asked)
     return Analysis(
         status="ok",
-        passes=passes,
+        passes=next(iter(volume.evidence.values())).passes,
         diagnosis=diagnose(findings, vocabulary),
         classes={name: findings[name] for name in vocabulary.classes},
         lesions={name: findings[name] for name in vocabulary.lesions},
         not_assessed=list(vocabulary.not_assessed),
-        referral=refer(findings, vocabulary),
+        referral=merge_referrals([refer(findings, vocabulary), *unread]),
+        deciding_frames=volume.deciding if count > 1 else None,
         **known,
     )
+
+
+def _rendered(volume: Volume, asked: Options) -> dict[str, Finding]:
+    """The eye's findings, each with the map of the frame that it comes from."""
+    pictures = {reading.number: reading.picture for reading in volume.evidence.values()}
+    canvases = {n: Canvas(picture) for n, picture in pictures.items() if asked.maps == "overlay"}
+    findings = {}
+    for name, reading in volume.evidence.items():
+        findings[name] = finding = reading.findings[name]
+        if asked.maps != "none" and name in reading.maps:
+            finding.map = render_map(
+                reading.maps[name],
+                reading.box,
+                present=finding.present,
+                canvas=canvases.get(reading.number),
+                frame=reading.number if len(volume.frames) > 1 else None,
+            )
+    return findings

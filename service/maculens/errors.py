@@ -1,9 +1,7 @@
 """Every error that Maculens raises on purpose.
 
 MaculensError
-    RequestError            the caller can mend it; has an HTTP status and a stable code
-        EmptyUpload, MalformedUpload, NotAnImage, DamagedImage, MultipleFrames,
-        UploadTooLarge, ImageTooLarge, InvalidOption, UnknownModel, SlowUpload, Overloaded
+    RequestError            one request failed; each kind has an HTTP status and a stable code
     BundleError             a model bundle cannot be served
     DeviceError             the runtime or the device asked for cannot be had
     LabelError              a label table cannot be used
@@ -51,8 +49,30 @@ class DamagedImage(RequestError):
     code = "damaged_image"
 
 
-class MultipleFrames(RequestError):
-    code = "multiple_frames"
+class UnsupportedEncoding(RequestError):
+    status = 415
+    code = "unsupported_encoding"
+
+
+class NoPixels(RequestError):
+    status = 415
+    code = "no_pixels"
+
+
+class OwnResult(RequestError):
+    status = 415
+    code = "own_result"
+
+
+class NoDicomReport(RequestError):
+    status = 406
+    code = "no_dicom_report"
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "unauthorized"
+    headers = MappingProxyType({"WWW-Authenticate": "Bearer"})
 
 
 class UploadTooLarge(RequestError):
@@ -83,6 +103,26 @@ class Overloaded(RequestError):
     status = 503
     code = "overloaded"
     headers = MappingProxyType({"Retry-After": "1"})
+
+
+class PacsNotConfigured(RequestError):
+    status = 501
+    code = "pacs_not_configured"
+
+
+class StudyNotFound(RequestError):
+    status = 404
+    code = "study_not_found"
+
+
+class PacsFailed(RequestError):
+    status = 502
+    code = "pacs_failed"
+
+
+class PacsTimeout(RequestError):
+    status = 504
+    code = "pacs_timeout"
 
 
 class BundleError(MaculensError):

@@ -1,9 +1,11 @@
 """What a caller asks for and what comes back: the types behind the OpenAPI file."""
 
+from http import HTTPStatus
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from maculens.errors import RequestError
 from maculens.inference.vocabulary import Modality, Priority
 
 NOTICE = "For research use. Not a medical device."
@@ -39,6 +41,7 @@ class ActivationMap(BaseModel):
         description="Left, top, right and bottom of what the map covers, in the upright original."
     )
     peak: tuple[int, int] | None = Field(description="x and y; null for an absent finding.")
+    frame: int | None = Field(default=None, description="In a volume, the B-scan that it is of.")
     overlay: str | None = Field(default=None, description="Base64 JPEG of the map on the image.")
 
 
@@ -85,6 +88,15 @@ class ModelIdentity(BaseModel):
     sha256: str = Field(description="Covers the thresholds as well as the weights.")
 
 
+class Frame(BaseModel):
+    frame: int = Field(description="Counted from 1.")
+    status: Status
+    cause: str | None = None
+    diagnosis: Diagnosis | None = None
+    probabilities: dict[str, float] = {}
+    referral: Referral
+
+
 class Analysis(BaseModel):
     status: Status
     cause: str | None = Field(
@@ -102,8 +114,37 @@ class Analysis(BaseModel):
     lesions: dict[str, Finding] = {}
     not_assessed: list[str] = []
     referral: Referral
+    frames: list[Frame] | None = Field(default=None, description="Each B-scan of a volume.")
+    deciding_frames: list[int] | None = Field(
+        default=None, description="The neighbouring B-scans that a volume's diagnosis rests on."
+    )
     notice: str = NOTICE
 
     @property
     def findings(self) -> dict[str, Finding]:
         return self.classes | self.lesions
+
+
+class Problem(BaseModel):
+    """An error, as RFC 9457 has it."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="Stable: branch on this.")
+    detail: str = Field(description="The cause, and what to do about it.")
+
+    @classmethod
+    def of(cls, error: RequestError) -> "Problem":
+        return cls(
+            title=status_title(error.status),
+            status=error.status,
+            code=error.code,
+            detail=str(error),
+        )
+
+
+def status_title(status: int) -> str:
+    # Python renamed these two in 3.13, and the OpenAPI file must not depend on the interpreter.
+    renamed = {413: "Content Too Large", 422: "Unprocessable Content"}
+    return renamed.get(status, HTTPStatus(status).phrase)

@@ -55,7 +55,7 @@ def fit(recipe: Recipe, cases: list[Case], checkpoint: Path) -> Network:
             for group in optimiser.param_groups:
                 group["lr"] = group["peak"] * _one_cycle((step + 0.5) / len(batches))
             loss = _loss(network, Batch(*(part.to(device) for part in batch)), recipe)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 2.0)
             optimiser.step()
             optimiser.zero_grad()

@@ -1,5 +1,7 @@
 """The A+L network: trunk, channel dropout, a map for each finding, pooling, diagnosis."""
 
+from typing import Any
+
 import timm
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class Trunk(nn.Module):
     def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
         super().__init__()
         self.stages = design.stages
-        self.backbone = timm.create_model(
+        self.backbone: Any = timm.create_model(
             design.trunk,
             pretrained=pretrained,
             features_only=True,

@@ -1,40 +1,99 @@
 """Images in, results out."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
 
+from maculens.api.admission import Job
+from maculens.api.negotiation import preferred
 from maculens.api.problems import documented
-from maculens.api.service import CurrentService
-from maculens.api.uploads import Upload
-from maculens.results import Analysis, Options
+from maculens.api.service import CurrentService, json_reply
+from maculens.errors import RequestError
+from maculens.imaging.decoding import open_source
+from maculens.pacs.fhir import fhir_bundle
+from maculens.results import Analysis, Options, Problem
 
+JSON, DICOM, FHIR = "application/json", "application/dicom", "application/fhir+json"
 router = APIRouter(prefix="/v1", tags=["analysis"])
 _FILE = {"type": "string", "format": "binary"}
-_BODY = {
-    "required": True,
-    "content": {
-        "multipart/form-data": {
-            "schema": {"type": "object", "properties": {"file": _FILE}, "required": ["file"]}
-        },
-        "application/octet-stream": {"schema": _FILE},
-    },
-}
+_PROBLEMS = documented(408, 413, 415, 422, 503)
+
+
+class Batch(BaseModel):
+    results: list[Analysis | Problem] = Field(description="One for each file, in their order.")
+
+
+def _body(file: dict[str, Any], **other_types: Any) -> dict[str, Any]:
+    form = {"schema": {"type": "object", "properties": {"file": file}, "required": ["file"]}}
+    return {
+        "requestBody": {"required": True, "content": {"multipart/form-data": form, **other_types}}
+    }
 
 
 @router.post(
     "/analyze",
     response_model=Analysis,
-    responses=documented(408, 413, 415, 422, 503),
-    openapi_extra={"requestBody": _BODY},
+    responses={200: {"content": {DICOM: {}, FHIR: {}}}, **documented(406), **_PROBLEMS},
+    openapi_extra=_body(_FILE, **{"application/octet-stream": {"schema": _FILE}}),
 )
 async def analyze(
     request: Request, options: Annotated[Options, Query()], service: CurrentService
 ) -> Response:
-    """Analyse one fundus photograph or OCT scan, sent as the field `file` or as the body."""
+    """Analyse a fundus photograph, B-scan or OCT volume, sent as the field `file` or as the body.
 
-    def work(upload: Upload) -> Response:
-        analysis = service.analyze(upload.file(), options)
-        return Response(analysis.model_dump_json(), media_type="application/json")
+    `Accept` chooses between JSON, a DICOM structured report and a FHIR bundle.
+    """
+    service.analyzer.check_options(dict(options))
+    media_type = preferred(request, JSON, DICOM, FHIR)
 
-    return await service.handle(request, work)
+    def plan(files: list[bytes]) -> Job:
+        source = open_source(files[0], service.limits)
+
+        def run() -> Response:
+            analysis = service.read(source, options)
+            if media_type == JSON:
+                return json_reply(analysis)
+            vocabulary = service.analyzer.vocabulary_of(analysis)
+            if media_type == FHIR:
+                return Response(
+                    json.dumps(fhir_bundle(analysis, source.header, vocabulary)), media_type=FHIR
+                )
+            from maculens.pacs.identity import to_bytes
+            from maculens.pacs.structured_report import structured_report
+
+            return Response(
+                to_bytes(structured_report(analysis, source.header, vocabulary)), media_type=DICOM
+            )
+
+        return Job(source.work, run)
+
+    return await service.handle(request, plan)
+
+
+@router.post(
+    "/analyze/batch",
+    response_model=Batch,
+    responses=_PROBLEMS,
+    openapi_extra=_body({"type": "array", "items": _FILE}),
+)
+async def analyze_batch(
+    request: Request, options: Annotated[Options, Query()], service: CurrentService
+) -> Response:
+    """Analyse each `file` field. A bad file gets a problem in its place, and fails no other."""
+    service.analyzer.check_options(dict(options))
+
+    def outcome(data: bytes) -> Analysis | Problem:
+        try:
+            return service.read(open_source(data, service.limits), options)
+        except RequestError as error:
+            service.metrics.problems.labels(error.code).inc()
+            return Problem.of(error)
+
+    def plan(files: list[bytes]) -> Job:
+        return Job(
+            service.work_in(files), lambda: json_reply(Batch(results=[*map(outcome, files)]))
+        )
+
+    return await service.handle(request, plan, many=True)

@@ -1,10 +1,11 @@
 """The FastAPI application."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from maculens import __version__
-from maculens.api import analysis_routes, status_routes
-from maculens.api.problems import answer_with_problems
+from maculens.api import analysis_routes, pacs_routes, status_routes
+from maculens.api.keys import require_key
+from maculens.api.problems import answer_with_problems, documented
 from maculens.api.service import Service
 from maculens.results import NOTICE
 from maculens.settings import Settings
@@ -13,6 +14,7 @@ from maculens.settings import Settings
 def create_app(settings: Settings) -> FastAPI:
     """Open and warm up the models, and return the application that serves them."""
     app = bare_app()
+    app.root_path = settings.root_path
     app.state.service = service = Service(settings)
     answer_with_problems(app, service.metrics)
     return app
@@ -28,6 +30,7 @@ def bare_app() -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.include_router(analysis_routes.router)
-    app.include_router(status_routes.router)
+    for router in (analysis_routes.router, pacs_routes.router, status_routes.models):
+        app.include_router(router, dependencies=[Depends(require_key)], responses=documented(401))
+    app.include_router(status_routes.probes)
     return app

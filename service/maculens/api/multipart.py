@@ -1,12 +1,10 @@
-"""Multipart bodies, split in memory.
+"""Multipart bodies, split in memory as they arrive.
 
 Starlette's form parser spools large files to disk, and does not read multipart/related.
 """
 
 import io
-from collections import deque
 from dataclasses import dataclass, field
-from email.message import Message
 from email.parser import BytesHeaderParser
 
 from python_multipart.exceptions import FormParserError
@@ -14,7 +12,8 @@ from python_multipart.multipart import MultipartParser
 
 from maculens.errors import MalformedUpload, UploadTooLarge
 
-MAX_PARTS = 256
+MAX_PARTS = 512
+_MALFORMED = "The body is not the multipart message that it declares."
 
 
 @dataclass
@@ -28,51 +27,53 @@ class Part:
         return headers.get_param("name", header="content-disposition")
 
 
-def parse_content_type(value: str) -> Message:
-    header = Message()
-    header["content-type"] = value
-    return header
+class Splitter:
+    def __init__(self, boundary: str | None) -> None:
+        if not boundary:
+            raise MalformedUpload(
+                "The multipart Content-Type has no boundary. Let the client set it."
+            )
+        # The callbacks close over these, not over self: a cycle would keep a gigabyte alive.
+        parts: list[Part] = []
+        ended: list[bool] = []
+        self.parts, self._ended = parts, ended
 
+        def begin_part() -> None:
+            if len(parts) == MAX_PARTS:
+                raise UploadTooLarge(f"The upload has more than {MAX_PARTS} parts. Split it.")
+            parts.append(Part())
 
-def split_parts(chunks: deque[bytes], content_type: Message) -> list[Part]:
-    """Empties `chunks` as it goes, so that a body is never held twice."""
-    boundary = content_type.get_boundary()
-    if not boundary:
-        raise MalformedUpload("The multipart Content-Type has no boundary. Let the client set it.")
-    parts: list[Part] = []
-    ended = []
+        def add_name(data: bytes, start: int, end: int) -> None:
+            parts[-1].head += data[start:end]
 
-    def begin_part() -> None:
-        if len(parts) == MAX_PARTS:
-            raise UploadTooLarge(f"The upload has more than {MAX_PARTS} parts. Split it.")
-        parts.append(Part())
+        def add_value(data: bytes, start: int, end: int) -> None:
+            line = parts[-1].head.rpartition(b"\n")[2]
+            parts[-1].head += (b"" if b":" in line else b": ") + data[start:end]
 
-    def add_name(data: bytes, start: int, end: int) -> None:
-        parts[-1].head += data[start:end]
+        def add_data(data: bytes, start: int, end: int) -> None:
+            parts[-1].body.write(memoryview(data)[start:end])
 
-    def add_value(data: bytes, start: int, end: int) -> None:
-        line = parts[-1].head.rpartition(b"\n")[2]
-        parts[-1].head += (b"" if b":" in line else b": ") + data[start:end]
+        try:
+            self._parser = MultipartParser(
+                boundary.encode("latin-1", "replace"),
+                {
+                    "on_part_begin": begin_part,
+                    "on_header_field": add_name,
+                    "on_header_value": add_value,
+                    "on_header_end": lambda: parts[-1].head.extend(b"\n"),
+                    "on_part_data": add_data,
+                    "on_end": lambda: ended.append(True),
+                },
+            )
+        except FormParserError:
+            raise MalformedUpload(_MALFORMED) from None
 
-    def add_data(data: bytes, start: int, end: int) -> None:
-        parts[-1].body.write(memoryview(data)[start:end])
+    def write(self, chunk: bytes) -> None:
+        try:
+            self._parser.write(chunk)
+        except FormParserError:
+            raise MalformedUpload(_MALFORMED) from None
 
-    try:
-        parser = MultipartParser(
-            boundary.encode("latin-1", "replace"),
-            {
-                "on_part_begin": begin_part,
-                "on_header_field": add_name,
-                "on_header_value": add_value,
-                "on_header_end": lambda: parts[-1].head.extend(b"\n"),
-                "on_part_data": add_data,
-                "on_end": lambda: ended.append(True),
-            },
-        )
-        while chunks:
-            parser.write(chunks.popleft())
-    except FormParserError:
-        raise MalformedUpload("The body is not the multipart message that it declares.") from None
-    if not ended:
-        raise MalformedUpload("The multipart body is empty or truncated. Send it again.")
-    return parts
+    def check_ended(self) -> None:
+        if not self._ended:
+            raise MalformedUpload("The multipart body is empty or truncated. Send it again.")

@@ -8,43 +8,29 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from maculens.api.metrics import Metrics
 from maculens.errors import InvalidOption, RequestError, describe
+from maculens.results import Problem, status_title
 
 MEDIA_TYPE = "application/problem+json"
 logger = logging.getLogger("maculens")
 
 
-class Problem(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    code: str = Field(description="Stable: branch on this.")
-    detail: str = Field(description="The cause, and what to do about it.")
-
-
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """The `responses` of a route that can end in these problems."""
     content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
-    return {s: {"description": _title(s), "content": content} for s in statuses}
-
-
-def _title(status: int) -> str:
-    # Python renamed these two in 3.13, and the OpenAPI file must not depend on the interpreter.
-    renamed = {413: "Content Too Large", 422: "Unprocessable Content"}
-    return renamed.get(status, HTTPStatus(status).phrase)
+    return {s: {"description": status_title(s), "content": content} for s in statuses}
 
 
 def to_problem(error: Exception) -> Problem:
     if isinstance(error, RequestValidationError):
         error = InvalidOption(describe(error.errors()))
     if isinstance(error, RequestError):
-        status, code, detail = error.status, error.code, str(error)
-    elif isinstance(error, HTTPException):
+        return Problem.of(error)
+    if isinstance(error, HTTPException):
         status, detail = error.status_code, "No such route or method. See /docs."
         code = HTTPStatus(status).name.lower()
     else:
@@ -52,7 +38,7 @@ def to_problem(error: Exception) -> Problem:
         place = "".join(traceback.format_tb(error.__traceback__))
         logger.error("Unexpected %s\n%s", type(error).__name__, place)
         status, code, detail = 500, "internal_error", "The request failed. The log has the place."
-    return Problem(title=_title(status), status=status, code=code, detail=detail)
+    return Problem(title=status_title(status), status=status, code=code, detail=detail)
 
 
 def answer_with_problems(app: FastAPI, metrics: Metrics) -> None:

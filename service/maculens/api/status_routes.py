@@ -15,7 +15,8 @@ from maculens.inference.manifest import Thresholds
 from maculens.inference.vocabulary import Modality, Vocabulary
 from maculens.results import ModelIdentity
 
-router = APIRouter(tags=["status"])
+models = APIRouter(tags=["models"])
+probes = APIRouter(tags=["probes"])
 
 
 class ModelDescription(ModelIdentity, Vocabulary):
@@ -35,31 +36,31 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-@router.get("/v1/models")
+@models.get("/v1/models")
 async def list_models(service: CurrentService) -> Models:
     """Each model's labels, thresholds, measured quality and device."""
     return Models(models=[_describe(service.analyzer, name) for name in service.analyzer.bundles])
 
 
-@router.get("/v1/models/{name}", responses=documented(404, 422))
+@models.get("/v1/models/{name}", responses=documented(404, 422))
 async def get_model(name: str, service: CurrentService) -> ModelDescription:
     if name not in service.analyzer.bundles:
         raise UnknownModel(f"The models are {', '.join(service.analyzer.bundles)}.")
     return _describe(service.analyzer, name)
 
 
-@router.get("/health/live")
+@probes.get("/health/live")
 async def live() -> Health:
     return Health()
 
 
-@router.get("/health/ready")
+@probes.get("/health/ready")
 async def ready() -> Health:
     """The port opens only once every model has been checked and warmed up."""
     return Health()
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@probes.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: CurrentService) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

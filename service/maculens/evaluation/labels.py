@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maculens.errors import LabelError, RequestError
-from maculens.imaging.decoding import Picture, decode
+from maculens.imaging.decoding import decode
+from maculens.imaging.source import Picture
 from maculens.inference.vocabulary import Vocabulary
 
 SPLITS = ("train", "val", "test")

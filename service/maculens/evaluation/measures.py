@@ -159,7 +159,9 @@ def _maps(readings: list[Reading]) -> Figures:
                     cells = mask.convert("F").resize(
                         levels.size, Image.Resampling.BOX, finding.map.box
                     )
-                scored.setdefault(name, []).append((np.ravel(cells) > 0, np.ravel(levels)))
+                scored.setdefault(name, []).append(
+                    (np.asarray(cells).ravel() > 0, np.asarray(levels).ravel())
+                )
     return {
         name: {
             "images": masked[name],

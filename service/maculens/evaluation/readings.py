@@ -43,7 +43,7 @@ def hide_retina(pixels: Pixels, modality: Modality) -> Pixels:
     height, width, _ = pixels.shape
     hidden = pixels.copy()
     if modality == "fundus":
-        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]  # type: ignore[misc]
+        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
         inside = np.hypot(x, y) < 0.94
         hidden[inside] = pixels[inside].mean(0)
         return hidden

@@ -1,80 +1,52 @@
-"""Bytes to upright 8-bit pixels."""
+"""Bytes to upright 8-bit pictures. The format is read from the bytes alone."""
 
-import io
-from dataclasses import dataclass
+import re
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from maculens.errors import EmptyUpload, NotAnImage
+from maculens.imaging.raster import open_raster
+from maculens.imaging.source import Limits, Picture, Source
 
-from maculens.errors import DamagedImage, EmptyUpload, ImageTooLarge, MultipleFrames, NotAnImage
-
-FORMATS = ("JPEG", "PNG", "TIFF")
-MAX_PIXELS = 64_000_000
-# The short side that a JPEG is first decoded to: enough to route it, and for most models.
-FIRST_SIDE = 448
-
-
-@dataclass(frozen=True)
-class Picture:
-    """An upright image in mode L or RGB. A JPEG's may be smaller than the original."""
-
-    image: Image.Image
-    width: int
-    height: int
-    data: bytes
-
-    @property
-    def reduction(self) -> float:
-        return self.width / self.image.width
+SIGNATURE_BYTES = 132
+_SIGNATURES = {
+    # First, since a DICOM preamble may imitate a TIFF header.
+    "DICOM": rb".{128}DICM|[\x02\x08]\x00[\x00-\x18]\x00([A-Z]{2}|.\x00\x00\x00)",
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG",
+    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00\x00\x00",
+    "WEBP": rb"RIFF.{4}WEBP",
+    "PPM": rb"P[1-6]\s+[\d#]",
+    "JPEG2000": rb"\xff\x4f\xff\x51|\x00\x00\x00\x0cjP  ",
+}
 
 
-def decode(data: bytes, *, short_side: int = FIRST_SIDE, max_pixels: int = MAX_PIXELS) -> Picture:
-    """Decode a file, skipping the detail of a JPEG that `short_side` pixels don't need."""
+def format_of(data: bytes) -> str | None:
+    return next((name for name, s in _SIGNATURES.items() if re.match(s, data, re.DOTALL)), None)
+
+
+def may_be_volume(data: bytes) -> bool:
+    return format_of(data) in ("DICOM", "TIFF")
+
+
+def open_source(data: bytes, limits: Limits = Limits()) -> Source:  # noqa: B008
+    """Read a file's header and check it against the limits, without decoding its pixels."""
     if not data:
         raise EmptyUpload("The upload is empty. Send the image as the body or as the field 'file'.")
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        width, height = image.size
-        if width * height > max_pixels:
-            raise Image.DecompressionBombError
-        # A camera's JPEG may hold a preview as a second frame; only other formats hold volumes.
-        if image.format in ("PNG", "TIFF") and getattr(image, "is_animated", False):
-            raise MultipleFrames("The file holds several frames. Send one image in each file.")
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in (
-            5,
-            6,
-            7,
-            8,
+    format = format_of(data)
+    if format is None:
+        raise NotAnImage(
+            "The upload is not a DICOM, JPEG, PNG, TIFF, BMP, WebP, PPM or JPEG 2000 image."
         )
-        image.draft(None, (short_side, short_side))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        if turned:
-            width, height = height, width
-        return Picture(_eight_bit(image), width, height, data)
-    except UnidentifiedImageError:
-        raise NotAnImage("The upload is not a JPEG, PNG or TIFF image.") from None
-    except Image.DecompressionBombError:
-        raise ImageTooLarge(
-            f"The image has more than {max_pixels / 1e6:g} megapixels. Send a smaller one."
-        ) from None
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError):
-        raise DamagedImage("The image is truncated or damaged. Export it again.") from None
+    if format == "DICOM":
+        from maculens.imaging.dicom import open_dicom
+
+        source = open_dicom(data, limits)
+    else:
+        source = open_raster(data, format, limits)
+    limits.check_bytes(len(data), volume=source.count > 1)
+    return source
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        return _rescale(image)
-    if image.has_transparency_data:
-        visible = image.convert("RGBA")
-        image = Image.new("RGB", image.size)
-        image.paste(visible, mask=visible)
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
-
-
-def _rescale(image: Image.Image) -> Image.Image:
-    # Image.convert would clip at 255, and no file says reliably how many of its bits are used.
-    values = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0, neginf=0)
-    values -= min(values.min(), 0)
-    values *= 255 / (values.max() or 1)
-    return Image.fromarray(values.round(out=values).astype(np.uint8))
+def decode(data: bytes) -> Picture:
+    """The first picture of a file."""
+    return next(open_source(data).frames())

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from maculens.imaging.decoding import Picture, decode
+from maculens.imaging.source import Picture
 
 Pixels = NDArray[np.uint8]
 Box = tuple[int, int, int, int]
@@ -42,13 +42,9 @@ class Prepared:
 def prepare(picture: Picture, steps: Preprocessing) -> Prepared:
     image, box = _crop(picture, steps)
     shortfall = min(steps.width / (box[2] - box[0]), steps.height / (box[3] - box[1]))
-    if shortfall > 1.05 and picture.reduction > 1:
+    if shortfall > 1.05 and picture.enlarge:
         # A wide margin, or a large model: the reduced JPEG has too few pixels on the retina.
-        picture = decode(
-            picture.data,
-            short_side=math.ceil(min(image.size) * shortfall),
-            max_pixels=picture.width * picture.height,
-        )
+        picture = picture.enlarge(math.ceil(min(image.size) * shortfall))
         image, box = _crop(picture, steps)
     resized = image.resize((steps.width, steps.height), Image.Resampling.BILINEAR, box, 3.0)
     pixels = np.atleast_3d(np.asarray(resized))

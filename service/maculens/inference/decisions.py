@@ -97,5 +97,15 @@ def refer(findings: dict[str, Finding], vocabulary: Vocabulary) -> Referral:
     )
 
 
+def merge_referrals(referrals: list[Referral]) -> Referral:
+    reasons = [r for r in get_args(Reason) if any(r in referral.reasons for referral in referrals)]
+    return Referral(
+        required=bool(reasons),
+        priority=max((referral.priority for referral in referrals), key=PRIORITIES.index),
+        reasons=reasons,
+        findings=list(dict.fromkeys(name for referral in referrals for name in referral.findings)),
+    )
+
+
 def refer_unread(reason: Reason) -> Referral:
     return Referral(required=True, priority="undetermined", reasons=[reason], findings=[])

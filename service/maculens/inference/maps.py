@@ -6,8 +6,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from maculens.imaging.decoding import Picture
 from maculens.imaging.preparation import Box
+from maculens.imaging.source import Picture
 from maculens.inference.sampling import Scores
 from maculens.results import ActivationMap
 
@@ -36,7 +36,9 @@ class Canvas:
         return drawn
 
 
-def render_map(cells: Scores, box: Box, *, present: bool, canvas: Canvas | None) -> ActivationMap:
+def render_map(
+    cells: Scores, box: Box, *, present: bool, canvas: Canvas | None, frame: int | None
+) -> ActivationMap:
     levels = Image.fromarray((cells * 255).round().astype(np.uint8))
     row, column = np.unravel_index(cells.argmax(), cells.shape)
     left, top, right, bottom = box
@@ -47,6 +49,7 @@ def render_map(cells: Scores, box: Box, *, present: bool, canvas: Canvas | None)
     return ActivationMap(
         png=encode_image(levels, "PNG"),
         box=box,
+        frame=frame,
         peak=peak if present else None,
         overlay=encode_image(canvas.draw(levels, box), "JPEG") if canvas else None,
     )

@@ -102,7 +102,7 @@ def fit_gate(examples: Examples, recipe: Recipe) -> Gate:
     for _ in range(steps):
         drawn = torch.randint(len(examples.causes), (128,))
         logits = gate.logits(examples.summaries[drawn])
-        F.cross_entropy(logits, examples.causes[drawn], label_smoothing=0.02).backward()  # type: ignore[no-untyped-call]
+        F.cross_entropy(logits, examples.causes[drawn], label_smoothing=0.02).backward()
         optimiser.step()
         optimiser.zero_grad()
         decay.step()

@@ -1,0 +1,21 @@
+"""API keys, in `X-API-Key` or as a bearer token."""
+
+import hmac
+from typing import Annotated
+
+from fastapi import Security
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+
+from maculens.api.service import CurrentService
+from maculens.errors import Unauthorized
+
+
+async def require_key(
+    service: CurrentService,
+    header: Annotated[str | None, Security(APIKeyHeader(name="X-API-Key", auto_error=False))],
+    bearer: Annotated[HTTPAuthorizationCredentials | None, Security(HTTPBearer(auto_error=False))],
+) -> None:
+    keys = service.settings.keys
+    offered = [header or "", bearer.credentials if bearer else ""]
+    if keys and not any(hmac.compare_digest(k.encode(), o.encode()) for k in keys for o in offered):
+        raise Unauthorized("Send a valid key in X-API-Key, or as a bearer token.")

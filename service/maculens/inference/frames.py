@@ -1,0 +1,37 @@
+"""One picture read by one bundle."""
+
+from dataclasses import dataclass, field
+
+from maculens.imaging.preparation import Box, prepare
+from maculens.imaging.source import Picture
+from maculens.inference.bundle import Bundle
+from maculens.inference.decisions import decide_findings
+from maculens.inference.manifest import Check
+from maculens.inference.sampling import Scores, to_probabilities
+from maculens.results import Finding, Options
+
+
+@dataclass(frozen=True)
+class FrameReading:
+    """Either a failed check, or findings with their maps still to be rendered."""
+
+    number: int
+    picture: Picture
+    box: Box
+    failed: Check | None = None
+    passes: int = 0
+    findings: dict[str, Finding] = field(default_factory=dict)
+    maps: dict[str, Scores] = field(default_factory=dict)
+
+
+def read_frame(number: int, picture: Picture, bundle: Bundle, asked: Options) -> FrameReading:
+    manifest = bundle.manifest
+    prepared = prepare(picture, manifest.preprocessing)
+    encoded = bundle.encode(prepared.pixels)
+    if failed := bundle.failed_check(encoded):
+        return FrameReading(number, picture, prepared.box, failed)
+    samples = bundle.sample(encoded, asked.passes or 0)
+    passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
+    probabilities = to_probabilities(samples.logits, manifest)
+    findings = decide_findings(probabilities, manifest, passes=passes, histograms=asked.histograms)
+    return FrameReading(number, picture, prepared.box, None, passes, findings, samples.maps)

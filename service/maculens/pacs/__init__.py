@@ -1,0 +1,1 @@
+"""Results for hospital systems: DICOM reports, FHIR, studies and DICOMweb."""

@@ -1,0 +1,154 @@
+"""Every way to save a picture gives the pixels of its plain twin, or a refusal."""
+
+import contextlib
+import io
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from generated import b_scan, deep, distance, encoded, fundus, tiff
+from maculens.errors import DamagedImage, ImageTooLarge, RequestError
+from maculens.imaging.decoding import decode, open_source
+from maculens.imaging.preparation import Preprocessing, prepare
+from maculens.imaging.source import Limits
+
+COLOUR = ImageOps.expand(fundus(spot=(0.3, 0.6)), (30, 0, 2, 0))
+GREY = b_scan()
+FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM", "JPEG2000"]
+FUNDUS = Preprocessing(mode="RGB", width=448, height=448, crop="field_of_view")
+OCT = Preprocessing(
+    mode="L",
+    width=192,
+    height=128,
+    crop="flat_margins",
+    filters=("blank_white_borders", "scale_by_percentiles"),
+)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_is_read(format):
+    assert distance(decode(encoded(COLOUR, format)).image, COLOUR) < 4
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kept", [0.1, 0.5, 0.9])
+def test_a_truncated_file_is_refused(format, kept):
+    data = encoded(COLOUR, format)
+    with pytest.raises(DamagedImage):
+        decode(data[: int(len(data) * kept)])
+
+
+def test_a_cut_jpeg_with_an_end_marker_is_refused():
+    data = encoded(COLOUR, "JPEG")
+    with pytest.raises(DamagedImage):
+        decode(data[: len(data) // 2] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize("image", [GREY, COLOUR])
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("write", [imagecodecs.png_encode, tiff, lambda a: tiff(a, byteorder=">")])
+def test_deep_samples_give_the_8_bit_twin(image, bits, write):
+    assert distance(decode(write(deep(image, bits))).image, image) == 0
+
+
+@pytest.mark.parametrize(
+    ("data", "twin"),
+    [
+        (tiff(np.asarray(GREY, np.float32) / 255), GREY),
+        (tiff(~deep(GREY, 16), photometric="miniswhite"), GREY),
+        (
+            tiff(np.moveaxis(np.asarray(COLOUR), 2, 0), photometric="rgb", planarconfig="separate"),
+            COLOUR,
+        ),
+        (
+            tiff(np.moveaxis(deep(COLOUR, 12), 2, 0), photometric="rgb", planarconfig="separate"),
+            COLOUR,
+        ),
+        (encoded(COLOUR.convert("CMYK"), "JPEG", quality=98), COLOUR),
+        (encoded(COLOUR.convert("RGBA")), COLOUR),
+        (encoded(COLOUR.quantize()), COLOUR),
+        (
+            encoded(COLOUR, "MPO", quality=98, subsampling=0, save_all=True, append_images=[GREY]),
+            COLOUR,
+        ),
+    ],
+    ids=["float", "white_is_zero", "planar", "deep_planar", "cmyk", "rgba", "palette", "mpo"],
+)
+def test_other_layouts_give_the_plain_twin(data, twin):
+    assert distance(decode(data).image, twin) < 1
+
+
+def test_colour_under_zero_alpha_stays_hidden():
+    assert decode(encoded(Image.new("RGBA", (9, 9), (255, 0, 0, 0)))).image.getbbox() is None
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize(
+    ("orientation", "turn"), [(6, "ROTATE_90"), (3, "ROTATE_180"), (5, "TRANSPOSE")]
+)
+def test_exif_orientation_gives_the_upright_twin(format, orientation, turn):
+    upright = COLOUR.resize((1250, 1000))
+    exif = Image.Exif()
+    exif[274] = orientation
+    picture = decode(encoded(upright.transpose(Image.Transpose[turn]), format, exif=exif))
+    assert (picture.width, picture.height) == upright.size
+    assert distance(picture.image.resize(COLOUR.size), COLOUR) < 4
+
+
+def test_a_tiff_thumbnail_is_no_frame():
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        writer.write(np.asarray(GREY)[::4, ::4], subfiletype=1)
+        writer.write(np.asarray(GREY))
+    assert [distance(p.image, GREY) for p in open_source(file.getvalue()).frames()] == [0]
+
+
+@pytest.mark.parametrize("limits", [Limits(frames=3), Limits(volume_bytes=3 * 192 * 128)])
+def test_a_volume_past_its_limits_is_refused(limits):
+    with pytest.raises(ImageTooLarge):
+        open_source(tiff(np.stack([GREY] * 5)), limits)
+
+
+def test_a_large_jpeg_is_decoded_at_a_reduced_scale():
+    assert decode(encoded(fundus(side=2000), "JPEG")).image.size == (500, 500)
+
+
+def test_a_wide_margin_costs_no_detail():
+    photograph = fundus(side=512)
+    plain, framed = (
+        prepare(decode(encoded(image, "JPEG", quality=95)), FUNDUS)
+        for image in (photograph, ImageOps.expand(photograph, 704))
+    )
+    assert distance(plain.pixels, framed.pixels) < 0.5
+
+
+@pytest.mark.parametrize("frame", [0, 255])
+def test_a_frame_around_a_b_scan_is_cut_off(frame):
+    plain, framed = (
+        prepare(decode(encoded(i)), OCT) for i in (GREY, ImageOps.expand(GREY, 40, frame))
+    )
+    assert (distance(plain.pixels, framed.pixels), framed.box) == (0, (40, 40, 232, 168))
+
+
+def test_white_wedges_become_background():
+    turned = GREY.rotate(6, fillcolor=255)
+    assert prepare(decode(encoded(turned)), OCT).pixels[:8].max() < 80
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
+@given(
+    st.sampled_from([encoded(COLOUR, format) for format in FORMATS]),
+    st.lists(st.tuples(st.integers(0, 300), st.integers(0, 255)), min_size=1, max_size=6),
+)
+def test_a_mutated_file_is_read_or_refused(analyzer, data, changes):
+    mutated = bytearray(data)
+    for at, value in changes:
+        mutated[at] = value
+    with contextlib.suppress(RequestError):
+        analysis = analyzer.analyze(bytes(mutated))
+        assert (analysis.status == "ok") == (analysis.diagnosis is not None)

@@ -1,0 +1,133 @@
+"""Results as DICOM and FHIR."""
+
+import io
+
+import numpy as np
+import pytest
+from fhir.resources.R4B.bundle import Bundle
+from highdicom import sr
+from pydicom import dcmread
+
+from dicoms import NAME, STUDY, dicom, tool
+from generated import encoded, fundus, volume
+from maculens.imaging.decoding import open_source
+from maculens.pacs.identity import to_bytes
+from maculens.pacs.secondary_capture import secondary_capture
+
+SICK = fundus(spot=(0.31, 0.69))
+SOURCES = {
+    "photograph": dicom(SICK, ImageLaterality="L"),
+    "no_laterality": dicom(fundus()),
+    "volume": dicom(volume(".....xx....."), ImageLaterality="R"),
+    "ungradable": dicom(np.asarray(SICK) // 8, ImageLaterality="R"),
+}
+
+
+def report(client, data):
+    response = client.post("/v1/analyze", content=data, headers={"accept": "application/dicom"})
+    assert response.headers["content-type"] == "application/dicom"
+    return response.content
+
+
+def capture(analyzer, data):
+    return to_bytes(secondary_capture(analyzer.analyze(data), open_source(data)))
+
+
+def validation_errors(data, folder):
+    (folder / "result.dcm").write_bytes(data)
+    said = tool("dciodvfy", folder / "result.dcm", check=False).stderr.decode(errors="replace")
+    assert "Comprehensive3DSR" in said or "SCImage" in said
+    return [line for line in said.splitlines() if "Error" in line]
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_reports_and_overlays_are_valid(client, analyzer, tmp_path, kind):
+    assert validation_errors(report(client, SOURCES[kind]), tmp_path) == []
+    assert validation_errors(capture(analyzer, SOURCES[kind]), tmp_path) == []
+
+
+def test_the_report_holds_coded_findings(client, analyzer):
+    data = SOURCES["photograph"]
+    document = sr.srread(io.BytesIO(report(client, data)))
+    groups = {g.tracking_identifier: g for g in document.content.get_image_measurement_groups()}
+    summary, amd = (
+        {e.name.value: e.value.value for e in groups[n].get_qualitative_evaluations()}
+        for n in ("summary", "amd")
+    )
+    assert (summary["diagnosis"], summary["referral"], amd["presence"]) == (
+        "amd",
+        "373066001",
+        "52101004",
+    )
+    expected = analyzer.analyze(data).classes["amd"].probability
+    assert groups["amd"].get_measurements()[0].value == pytest.approx(100 * expected)
+    assert groups["amd"].finding_sites[0].laterality.meaning == "Left"
+
+
+def test_an_ungradable_image_is_reported_as_such(client):
+    data = report(client, SOURCES["ungradable"])
+    assert b"110531" in data
+    assert b"Too dark. Retake it." in data
+    assert b"52101004" not in data
+
+
+@pytest.mark.parametrize(
+    ("charset", "name"),
+    [
+        ("ISO_IR 100", NAME),
+        ("ISO_IR 144", "Иванов^Пётр"),
+        (["", "ISO 2022 IR 87"], "Yamada^Tarou=山田^太郎"),
+    ],
+)
+def test_results_keep_the_patient_whole(client, analyzer, charset, name):
+    data = dicom(
+        SICK, SpecificCharacterSet=charset, PatientName=name, IssuerOfPatientID="H1", PatientSex="U"
+    )
+    for result in (report(client, data), capture(analyzer, data)):
+        read = dcmread(io.BytesIO(result))
+        assert (read.PatientName, read.PatientID, read.IssuerOfPatientID) == (name, "P-4711", "H1")
+        assert (read.StudyInstanceUID, read.AccessionNumber) == (STUDY, "A-0815")
+
+
+def test_uids_repeat_for_one_source_only(client):
+    uids = [
+        dcmread(io.BytesIO(report(client, SOURCES[kind]))).SOPInstanceUID
+        for kind in ("photograph", "photograph", "no_laterality")
+    ]
+    assert uids[0] == uids[1] != uids[2]
+
+
+def test_the_overlay_shows_text_and_the_map(analyzer):
+    pixels = dcmread(io.BytesIO(capture(analyzer, SOURCES["photograph"]))).pixel_array.astype(int)
+    assert (pixels[:100] > 200).all(2).sum() > 1000
+    cyan = pixels[..., 2] - pixels[..., 0] > 40
+    assert not cyan[:600, :512].any()
+    assert cyan[:700, 512:].sum() > 500
+
+
+def test_a_plain_jpeg_gets_no_dicom_report(client):
+    response = client.post(
+        "/v1/analyze", content=encoded(SICK), headers={"accept": "application/dicom"}
+    )
+    assert (response.status_code, response.json()["code"]) == (406, "no_dicom_report")
+
+
+def fhir(client, data):
+    headers = {"accept": "application/json;q=0.5, application/fhir+json"}
+    return Bundle.model_validate(client.post("/v1/analyze", content=data, headers=headers).json())
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_the_fhir_bundle_is_valid_and_names_the_patient(client, kind):
+    bundle = fhir(client, SOURCES[kind])
+    made = bundle.entry[0].resource
+    assert (made.status, made.subject.identifier.value) == ("preliminary", "P-4711")
+    assert made.subject.identifier.assigner.display == "Klinik Süd"
+    assert made.basedOn[0].identifier.value == "A-0815"
+    assert {r.reference for r in made.result} <= {entry.fullUrl for entry in bundle.entry}
+
+
+def test_fhir_invents_no_patient(client):
+    made, referral, amd, *_ = (entry.resource for entry in fhir(client, encoded(SICK)).entry)
+    assert (made.subject, made.basedOn, referral.valueBoolean) == (None, None, True)
+    assert (amd.code.coding[0].code, amd.valueCodeableConcept.text) == ("amd", "Present")
