@@ -24,6 +24,7 @@ from maculens_training.loss import image_loss
 from maculens_training.network import Network
 from maculens_training.pipeline import build_bundle
 from maculens_training.recipe import Recipe, read_recipe
+from maculens_training.separation import transplant
 
 
 def recipe_with(**sections):
@@ -109,6 +110,32 @@ def test_a_checkpoint_of_another_recipe_is_refused(run, cases, tmp_path):
     shutil.copy(run / "checkpoint.pt", checkpoint)
     with pytest.raises(TrainingError, match="another recipe"):
         loop.fit(recipe_with(schedule={"epochs": 3}), cases, checkpoint)
+
+
+def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):
+    teacher = loop.read_network(run / "checkpoint.pt")
+    blank = [replace(case, labels=case.labels * np.nan, masks={}) for case in cases]
+    student = loop.fit(recipe_with(), blank, tmp_path / "c.pt", teacher=teacher)
+    steps = recipe_with().preprocessing
+    pixels = torch.tensor(np.array([prepare(case.picture(), steps).pixels for case in cases]))
+    said = student(student.normaliser(pixels))[0][:, 0] > 0
+    assert np.mean(said.numpy() == [case.labels[0] for case in cases]) > 0.9
+
+
+def test_a_composite_gains_the_lesion_and_its_name():
+    healthy, donor = np.asarray(fundus(1, side=448)), np.asarray(fundus(2, side=448)).copy()
+    mask = np.zeros((448, 448), bool)
+    mask[200:208, 150:158] = True
+    donor[mask] = (255, 240, 130)
+    pixels, copied = transplant(healthy, donor, {"drusen": mask}, np.random.default_rng(0))
+    assert (copied, healthy[..., 1].max(), pixels[..., 1].max() > 180) == (["drusen"], 90, True)
+
+
+def test_a_recipe_extends_another(tmp_path):
+    (tmp_path / "r.toml").write_text('extends = "oct"\nschedule.epochs = 1\n')
+    extended, base = read_recipe(str(tmp_path / "r.toml")), read_recipe("oct")
+    assert extended.schedule == base.schedule.model_copy(update={"epochs": 1})
+    assert extended.vocabulary == base.vocabulary
 
 
 def test_a_max_network_without_dropout_diagnoses_by_its_lesion(cases, tmp_path):

@@ -53,12 +53,19 @@ def train(
     split: Annotated[
         str | None, typer.Option(help="The split to report on.", show_default="test, else val")
     ] = None,
+    start_from: Annotated[
+        Path | None, typer.Option(help="A checkpoint to take weights from.")
+    ] = None,
+    teacher: Annotated[Path | None, typer.Option(help="A checkpoint to distil from.")] = None,
 ) -> None:
     """Train, export, calibrate and evaluate a model. Run it again to resume."""
     from maculens_training.pipeline import train_bundle
     from maculens_training.recipe import read_recipe
 
-    typer.echo(f"The bundle is in {train_bundle(read_recipe(recipe), labels, out, split)}")
+    folder = train_bundle(
+        read_recipe(recipe), labels, out, report_split=split, start_from=start_from, teacher=teacher
+    )
+    typer.echo(f"The bundle is in {folder}")
 
 
 @app.command()

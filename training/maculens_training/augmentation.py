@@ -10,26 +10,28 @@ from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter
 
 from maculens.imaging.preparation import Pixels
 from maculens_training.recipe import Augmentation
+from maculens_training.separation import Masks
 
 
 def augment(
-    pixels: Pixels, masks: list[Image.Image], settings: Augmentation, rng: Generator
-) -> tuple[Pixels, list[Image.Image]]:
+    pixels: Pixels, masks: Masks, settings: Augmentation, rng: Generator
+) -> tuple[Pixels, Masks]:
     """Change an image, and move its masks with it."""
     chosen = {name for name, chance in settings.effects.items() if rng.random() < chance}
     image = to_image(pixels)
     if "symbol" in chosen:
         image = _replace_symbol(image, rng)
     matrix = _random_affine(image.size, settings, rng)
+    layers = [image, *(Image.fromarray(mask * np.uint8(255)) for mask in masks.values())]
     layers = [
         layer.transform(layer.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
-        for layer in (image, *masks)
+        for layer in layers
     ]
-    image, *masks = _bend(layers, rng) if "bend" in chosen else layers
+    image, *moved = _bend(layers, rng) if "bend" in chosen else layers
     for name, effect in _EFFECTS.items():
         if name in chosen:
             image = effect(image, rng)
-    return to_pixels(image), masks
+    return to_pixels(image), {n: np.asarray(m) > 96 for n, m in zip(masks, moved, strict=True)}
 
 
 def to_image(pixels: Pixels) -> Image.Image:

@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from maculens.evaluation.labels import Case
+from maculens.evaluation.truth import eye_groups
 from maculens.imaging.preparation import Pixels, prepare
 from maculens_training.augmentation import augment
-from maculens_training.recipe import Crops, Recipe
+from maculens_training.recipe import Recipe
+from maculens_training.separation import Masks, choose_crop, transplant
+
+CROP_SOURCES = 3
 
 
 class Batch(NamedTuple):
@@ -33,13 +37,18 @@ class Batches(Dataset[Batch]):
 
     def __init__(self, cases: list[Case], recipe: Recipe) -> None:
         self.recipe = recipe
+        self.names = list(recipe.vocabulary.findings)
+        self.classes = len(recipe.vocabulary.classes)
         self.cases = [_with_assumptions(case, recipe) for case in cases]
         self.masked = [case for case in self.cases if case.masks]
+        labels = np.array([case.labels for case in self.cases])
+        self.healthy = eye_groups(labels, recipe.vocabulary)["normal"]
         self.per_epoch = max(len(cases) // recipe.schedule.batch, 1)
-        # Square-root balance over the combinations of positive classes.
-        kinds = [tuple(case.labels[: len(recipe.vocabulary.classes)] > 0.5) for case in self.cases]
-        counts = Counter(kinds)
-        weights = np.array([max(counts[kind], 20) ** -0.5 for kind in kinds])
+        # Square-root balance over patients, and then over the combinations of positive classes.
+        patients = Counter(case.patient for case in cases)
+        weights = np.array([max(patients[case.patient], 2) ** -0.5 for case in cases])
+        _, kinds = np.unique(labels[:, : self.classes] > 0.5, axis=0, return_inverse=True)
+        weights /= np.bincount(kinds, weights).clip(min=15)[kinds] ** 0.5
         self.chances = weights / weights.sum()
 
     def __len__(self) -> int:
@@ -48,56 +57,44 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         rng = np.random.default_rng([self.recipe.schedule.seed, step])
         drawn = rng.choice(len(self.cases), self.recipe.schedule.batch, p=self.chances)
-        cases = [self.cases[index] for index in drawn]
-        pixels = [self._load(case, [], rng)[0] for case in cases]
-        sources, corners, labels = [], [], []
-        if self.recipe.crops and self.masked:
-            for source, index in enumerate(rng.integers(len(self.masked), size=2)):
+        pixels, labels = zip(*(self._example(index, rng) for index in drawn), strict=True)
+        sources, corners, crop_labels = [], [], []
+        if (crops := self.recipe.crops) and self.masked:
+            for source, index in enumerate(rng.integers(len(self.masked), size=CROP_SOURCES)):
                 case = self.masked[index]
-                image, masks = self._load(case, list(case.masks), rng)
+                image, masks = augment(*self._load(case, masks=True), self.recipe.augmentation, rng)
                 sources.append(image)
-                for _ in range(self.recipe.crops.count // 2):
-                    top, left, crop_labels = self._crop(case, image, masks, self.recipe.crops, rng)
+                # What the whole image lacks, each crop lacks.
+                absent = {n: 0.0 for n, v in zip(self.names, case.labels, strict=True) if v == 0}
+                for _ in range(max(crops.count // CROP_SOURCES, 1)):
+                    top, left, known = choose_crop(image, masks, crops.size, rng)
                     corners.append((source, top, left))
-                    labels.append(crop_labels)
-        parts = (pixels, [case.labels for case in cases], sources, corners, labels)
+                    row = [(absent | known).get(name, np.nan) for name in self.names]
+                    crop_labels.append(np.array(row[self.classes :], np.float32))
+        parts = (pixels, labels, sources, corners, crop_labels)
         return Batch(*(torch.from_numpy(np.array(part)) for part in parts))
 
-    def _load(
-        self, case: Case, lesions: list[str], rng: Generator
-    ) -> tuple[Pixels, dict[str, NDArray[np.bool_]]]:
+    def _example(self, index: int, rng: Generator) -> tuple[Pixels, NDArray[np.float32]]:
+        case = self.cases[index]
+        pixels, labels = self._load(case)[0], case.labels.copy()
+        if self.healthy[index] and self.masked and rng.random() < self.recipe.composites:
+            donor = self.masked[rng.integers(len(self.masked))]
+            pixels, copied = transplant(pixels, *self._load(donor, masks=True), rng)
+            if copied:
+                labels[: self.classes][donor.labels[: self.classes] == 1] = 1
+                labels[[self.names.index(name) for name in copied]] = 1
+        return augment(pixels, {}, self.recipe.augmentation, rng)[0], labels
+
+    def _load(self, case: Case, *, masks: bool = False) -> tuple[Pixels, Masks]:
         steps = self.recipe.preprocessing
         prepared = prepare(case.picture(), steps)
-        size = (steps.width, steps.height)
-        masks = [
-            Image.open(case.masks[name]).convert("L").resize(size, box=prepared.box)
-            for name in lesions
-        ]
-        pixels, masks = augment(prepared.pixels, masks, self.recipe.augmentation, rng)
-        return pixels, {n: np.asarray(mask) > 96 for n, mask in zip(lesions, masks, strict=True)}
-
-    def _crop(
-        self,
-        case: Case,
-        pixels: Pixels,
-        masks: dict[str, NDArray[np.bool_]],
-        crops: Crops,
-        rng: Generator,
-    ) -> tuple[int, int, NDArray[np.float32]]:
-        """Choose a crop near a lesion or on any tissue, and label it as a whole."""
-        lesion = list(masks.values())[rng.integers(len(masks))]
-        tissue = pixels[..., 0] >= pixels[::4, ::4, 0].mean()
-        spots = np.flatnonzero(lesion if lesion.any() and rng.random() < 0.6 else tissue)
-        spot = np.unravel_index(rng.choice(spots) if spots.size else 0, lesion.shape)
-        corner = spot - (rng.uniform(-0.1, 1.1, 2) * crops.size).astype(int)
-        top, left = corner.clip(0, np.array(lesion.shape) - crops.size)
-        vocabulary = self.recipe.vocabulary
-        labels = np.where(case.labels[len(vocabulary.classes) :] == 0, 0, np.nan).astype(np.float32)
-        for index, name in enumerate(vocabulary.lesions):
-            if name in masks:
-                area = masks[name][top : top + crops.size, left : left + crops.size].sum()
-                labels[index] = 0 if area == 0 else 1 if area >= 12 else np.nan
-        return top, left, labels
+        loaded = {}
+        for name, path in case.masks.items() if masks else ():
+            with Image.open(path) as mask:
+                size = (steps.width, steps.height)
+                resized = mask.convert("L").resize(size, Image.Resampling.BOX, prepared.box)
+            loaded[name] = np.asarray(resized) > 96
+        return prepared.pixels, loaded
 
 
 def _with_assumptions(case: Case, recipe: Recipe) -> Case:

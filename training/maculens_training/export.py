@@ -1,13 +1,10 @@
 """A trained network to ONNX graphs, checked against torch."""
 
 import hashlib
-import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +14,7 @@ from maculens.inference.bundle import Bundle
 from maculens.inference.manifest import Dropout, Graph, Manifest, Sampling, Thresholds
 from maculens.inference.sampling import dropout_masks, sigmoid
 from maculens_training.gate.fitting import Gate, unfitted_checks
+from maculens_training.graphs import to_onnx
 from maculens_training.network import Encoder, Head, Network
 from maculens_training.recipe import Recipe
 
@@ -51,11 +49,11 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
         layer = Dropout(input="mask", shape=(design.width,), rate=design.dropout)
         sampling = Sampling(passes=recipe.passes, seed=recipe.schedule.seed, dropout=(layer,))
     graphs: dict[Graph, bytes] = {
-        "trunk.onnx": _to_onnx(encoder, {"pixels": pixels}, ["features", "summary"]),
-        "head.onnx": _to_onnx(_SampledHead(network.head), head_inputs, ["logits", "maps"]),
+        "trunk.onnx": to_onnx(encoder, {"pixels": pixels}, ["features", "summary"]),
+        "head.onnx": to_onnx(_SampledHead(network.head), head_inputs, ["logits", "maps"]),
     }
     if gate:
-        graphs["gate.onnx"] = _to_onnx(gate, {"summary": summary}, ["scores"])
+        graphs["gate.onnx"] = to_onnx(gate, {"summary": summary}, ["scores"])
     for name, graph in graphs.items():
         (folder / name).write_bytes(graph)
     return Manifest(
@@ -74,7 +72,8 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
         checksums={name: hashlib.sha256(graph).hexdigest() for name, graph in graphs.items()},
         sources=recipe.sources,
         training=recipe.model_dump(
-            mode="json", include={"network", "schedule", "augmentation", "crops", "assumptions"}
+            mode="json",
+            include={"network", "schedule", "augmentation", "crops", "composites", "assumptions"},
         ),
     )
 
@@ -91,35 +90,6 @@ def _learned_signs(network: Network, recipe: Recipe) -> dict[str, Any]:
         )
         for (name, label), row in zip(recipe.vocabulary.classes.items(), weights, strict=True)
     }
-
-
-def _to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> bytes:
-    """An input whose example has two rows may have any number."""
-    shapes = [{0: torch.export.Dim("count")} if len(t) == 2 else None for t in inputs.values()]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
-        program = torch.onnx.export(
-            module.eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=outputs,
-            dynamic_shapes=shapes,
-            opset_version=20,
-            verbose=False,
-        )
-    model: onnx.ModelProto = program.model_proto  # type: ignore[union-attr]
-    graph = model.graph
-    # The exporter records stack traces, with the paths of the machine that trained.
-    for part in (
-        graph,
-        *graph.node,
-        *graph.input,
-        *graph.output,
-        *graph.value_info,
-        *graph.initializer,
-    ):
-        part.ClearField("metadata_props")
-    return bytes(model.SerializeToString())
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -14,21 +15,43 @@ from torch.utils.data import DataLoader
 from maculens.errors import TrainingError
 from maculens.evaluation.labels import Case
 from maculens_training.batches import Batch, Batches
-from maculens_training.loss import binary_loss, image_loss
+from maculens_training.loss import crop_loss, distillation_loss, image_loss
 from maculens_training.network import Network
 from maculens_training.recipe import Recipe
 
 # The parts of a recipe that shape the weights. The rest may change between two runs of a folder.
-_LEARNING = {"preprocessing", "network", "schedule", "augmentation", "crops", "assumptions"}
+_LEARNING = {
+    "preprocessing",
+    "network",
+    "schedule",
+    "augmentation",
+    "crops",
+    "composites",
+    "assumptions",
+}
 
 
-def fit(recipe: Recipe, cases: list[Case], checkpoint: Path) -> Network:
+def fit(
+    recipe: Recipe,
+    cases: list[Case],
+    checkpoint: Path,
+    *,
+    start_from: Network | None = None,
+    teacher: Network | None = None,
+) -> Network:
     """Train, or go on from the checkpoint, and return the network with averaged weights."""
     schedule = recipe.schedule
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(schedule.seed)
-    network = Network(recipe, pretrained=recipe.network.pretrained and not checkpoint.exists())
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fresh = not (start_from or checkpoint.exists())
+    network = Network(recipe, pretrained=recipe.network.pretrained and fresh)
+    if start_from:
+        _inherit(network, start_from)
+    if teacher and teacher.head.mapped != network.head.mapped:
+        raise TrainingError("The teacher maps other findings than this recipe does.")
+    running = [network, teacher] if teacher else [network]
+    for each in running:
+        each.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     average = copy.deepcopy(network)
     optimiser = _optimiser(network, recipe)
     parts: dict[str, Any] = {"network": network, "average": average, "optimiser": optimiser}
@@ -40,7 +63,8 @@ def fit(recipe: Recipe, cases: list[Case], checkpoint: Path) -> Network:
     }
     start = _resume(checkpoint, parts, identity) if checkpoint.exists() else 0
     if schedule.compile:
-        network.trunk.compile(dynamic=False)
+        for each in running:
+            each.trunk.compile(dynamic=False)
     loader = DataLoader(
         batches,
         batch_size=None,
@@ -54,7 +78,7 @@ def fit(recipe: Recipe, cases: list[Case], checkpoint: Path) -> Network:
             torch.manual_seed(schedule.seed * len(batches) + step)
             for group in optimiser.param_groups:
                 group["lr"] = group["peak"] * _one_cycle((step + 0.5) / len(batches))
-            loss = _loss(network, Batch(*(part.to(device) for part in batch)), recipe)
+            loss = _loss(network, teacher, Batch(*(part.to(device) for part in batch)), recipe)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 2.0)
             optimiser.step()
@@ -66,13 +90,42 @@ def fit(recipe: Recipe, cases: list[Case], checkpoint: Path) -> Network:
             if within == 0:
                 state = {name: part.state_dict() for name, part in parts.items()}
                 partial = checkpoint.with_suffix(".partial")
-                torch.save({**state, "step": step + 1, "identity": identity}, partial)
+                torch.save(
+                    {
+                        **state,
+                        "step": step + 1,
+                        "identity": identity,
+                        "recipe": recipe.model_dump_json(),
+                    },
+                    partial,
+                )
                 partial.replace(checkpoint)
                 progress.log(
                     f"Epoch {epoch}/{schedule.epochs}: loss {total / batches.per_epoch:.3f}"
                 )
                 total = 0.0
     return average.cpu().eval()
+
+
+def read_network(checkpoint: Path) -> Network:
+    """The averaged network of an earlier run."""
+    try:
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        network = Network(Recipe.model_validate_json(state["recipe"]))
+    except (OSError, KeyError, RuntimeError, UnpicklingError) as error:
+        raise TrainingError(f"{checkpoint} is not the checkpoint of a run: {error}") from None
+    network.load_state_dict(state["average"])
+    return network.eval()
+
+
+def _inherit(network: Network, earlier: Network) -> None:
+    """Take the trunk, and the head too if it maps the same findings."""
+    try:
+        network.trunk.load_state_dict(earlier.trunk.state_dict())
+        if network.head.mapped == earlier.head.mapped:
+            network.head.load_state_dict(earlier.head.state_dict())
+    except RuntimeError:
+        raise TrainingError("The run to start from has another trunk, stages or width.") from None
 
 
 def _resume(checkpoint: Path, parts: dict[str, Any], identity: dict[str, Any]) -> int:
@@ -105,17 +158,19 @@ def _one_cycle(done: float) -> float:
     return min(done / 0.08, 1) * (1 + math.cos(math.pi * done)) / 2
 
 
-def _loss(network: Network, batch: Batch, recipe: Recipe) -> Tensor:
-    logits, cells = _forward(network, network.normaliser(batch.pixels))
+def _loss(network: Network, teacher: Network | None, batch: Batch, recipe: Recipe) -> Tensor:
+    images = network.normaliser(batch.pixels)
+    logits, cells = _forward(network, images)
     loss = image_loss(logits, cells, batch.labels, recipe)
+    if teacher:
+        with torch.no_grad():
+            taught = _forward(teacher, teacher.normaliser(batch.pixels))
+        loss = 0.5 * loss + distillation_loss((logits, cells), taught)
     if recipe.crops and len(batch.crop_corners):
         sources, size = network.normaliser(batch.crop_sources), recipe.crops.size
         crops = [sources[i, :, y : y + size, x : x + size] for i, y, x in batch.crop_corners]
-        logits, _ = _forward(network, torch.stack(crops))
-        lesions = logits[:, len(recipe.vocabulary.classes) :]
-        loss += recipe.crops.weight * binary_loss(
-            lesions, batch.crop_labels, recipe.schedule.smoothing
-        )
+        _, cells = _forward(network, torch.stack(crops))
+        loss = loss + recipe.crops.weight * crop_loss(cells, batch.crop_labels, recipe)
     return loss
 
 

@@ -1,5 +1,6 @@
 """The A+L loss: diagnosis plus lesions, from image-level labels, with blanks left out."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -34,3 +35,17 @@ def binary_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     targets = labels.nan_to_num() * (1 - smoothing) + smoothing / 2
     each = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
     return (each * ~labels.isnan()).sum() / max(labels.numel(), 1)
+
+
+def crop_loss(cells: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
+    """A crop holds a lesion if any one of its few cells does."""
+    lesions = cells[:, cells.shape[1] - labels.shape[1] :].amax(2)
+    return binary_loss(lesions, labels, recipe.schedule.smoothing)
+
+
+def distillation_loss(student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor]) -> Tensor:
+    """Match the teacher's logits, and its maps most closely where either network sees something."""
+    (logits, cells), (taught_logits, taught_cells) = student, teacher
+    weights = torch.maximum(cells.detach(), taught_cells).sigmoid() + 0.05
+    maps = (F.smooth_l1_loss(cells, taught_cells, reduction="none") * weights).sum() / weights.sum()
+    return maps + 0.5 * F.smooth_l1_loss(logits, taught_logits)

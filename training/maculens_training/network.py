@@ -1,7 +1,5 @@
 """The A+L network: trunk, channel dropout, a map for each finding, pooling, diagnosis."""
 
-from typing import Any
-
 import timm
 import torch
 from torch import Tensor, nn
@@ -35,13 +33,17 @@ def _blur(image: Tensor) -> Tensor:
     return F.avg_pool2d(F.avg_pool2d(coarse, 3, 1, 1), 5, 1, 2)
 
 
+def _local_channels(design: Architecture) -> Tensor:
+    return torch.arange(design.width) < design.width // 2 * design.local_lesions
+
+
 class Trunk(nn.Module):
     """All that comes before dropout, and so runs once for an image."""
 
     def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
         super().__init__()
         self.stages = design.stages
-        self.backbone: Any = timm.create_model(
+        self.backbone = timm.create_model(
             design.trunk,
             pretrained=pretrained,
             features_only=True,
@@ -49,7 +51,8 @@ class Trunk(nn.Module):
             out_indices=range(max(design.stages) + 1),
             drop_path_rate=design.drop_path or None,
         )
-        widths = self.backbone.feature_info.channels()
+        widths = self.backbone.feature_info.channels()  # type: ignore[union-attr, operator]
+        self.global_channels = nn.Buffer(~_local_channels(design)[:, None, None], persistent=False)
         self.projections = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(widths[stage]), nn.Linear(widths[stage], design.width))
             for stage in design.stages
@@ -63,14 +66,14 @@ class Trunk(nn.Module):
             for stage, project in zip(self.stages, self.projections, strict=True)
         )
         for level in coarser:
-            features = features + F.interpolate(level, features.shape[2:], mode="bilinear")
+            features = features + F.interpolate(
+                level * self.global_channels, features.shape[2:], mode="bilinear"
+            )
         return F.gelu(features), levels
 
 
 class Head(nn.Module):
     """Features and a dropout mask to maps and logits."""
-
-    connected: Tensor
 
     def __init__(self, design: Architecture, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -79,17 +82,20 @@ class Head(nn.Module):
         self.first_lesion = len(self.mapped) - len(vocabulary.lesions)
         self.maps = nn.Linear(design.width, len(self.mapped))
         nn.init.constant_(self.maps.bias, -2)
+        self.readable = nn.Buffer(torch.ones_like(self.maps.weight), persistent=False)
+        if design.local_lesions:
+            self.readable[self.first_lesion :] = _local_channels(design)
         classes = vocabulary.classes
         signs = torch.tensor([[m in c.signs for m in self.mapped] for c in classes.values()])
         own = torch.tensor([[m == name for m in self.mapped] for name in classes])
-        self.register_buffer("connected", signs | own.any(0), persistent=False)
+        self.connected = nn.Buffer(signs | own.any(0), persistent=False)
         self.diagnosis_weight = nn.Parameter(own + signs * 0.1)
         self.diagnosis_bias = nn.Parameter(torch.zeros(len(classes)))
 
     def forward(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Logits (classes, then lesions) and map logits, for each image or for each mask."""
         # Masking the weights equals masking the channels, and leaves the features uncopied.
-        weights = self.maps.weight * mask[:, None]
+        weights = self.maps.weight * self.readable * mask[:, None]
         cells = weights @ features.flatten(2).squeeze(0) + self.maps.bias[:, None]
         pooled = pool(cells, self.design.top_k)
         logits = torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)

@@ -12,12 +12,21 @@ from maculens.inference.manifest import Manifest
 from maculens.inference.runtime import Runtime
 from maculens_training.export import check_agreement, export_graphs
 from maculens_training.gate.fitting import Gate, fit_gate, make_examples, with_limits
-from maculens_training.loop import fit
+from maculens_training.graphs import round_weights
+from maculens_training.loop import fit, read_network
 from maculens_training.network import Encoder, Network
 from maculens_training.recipe import Recipe
 
 
-def train_bundle(recipe: Recipe, table: Path, out: Path, report_split: str | None = None) -> Path:
+def train_bundle(
+    recipe: Recipe,
+    table: Path,
+    out: Path,
+    *,
+    report_split: str | None = None,
+    start_from: Path | None = None,
+    teacher: Path | None = None,
+) -> Path:
     """Leave a checkpoint, a bundle and its report in `out`, and return the bundle's folder."""
     cases = read_cases(table, recipe.vocabulary)
     training, validation = in_split(cases, "train"), in_split(cases, "val")
@@ -28,11 +37,18 @@ def train_bundle(recipe: Recipe, table: Path, out: Path, report_split: str | Non
     # Built aside, so that an interrupted run leaves nothing uncalibrated to be served.
     draft, folder = out / ".draft", out / recipe.name
     draft.mkdir(parents=True, exist_ok=True)
-    network = fit(recipe, training, out / "checkpoint.pt")
+    network = fit(
+        recipe,
+        training,
+        out / "checkpoint.pt",
+        start_from=read_network(start_from) if start_from else None,
+        teacher=read_network(teacher) if teacher else None,
+    )
+    round_weights(network)
     gate = None
     if recipe.gate:
         examples = make_examples(Encoder(network), training, recipe, recipe.gate.examples)
-        gate = fit_gate(examples, recipe)
+        gate = round_weights(fit_gate(examples, recipe))
     manifest = build_bundle(network, gate, recipe, validation, draft)
     figures = evaluate_bundle(draft, table, split, out)
     write_manifest(draft, manifest.model_copy(update={"quality": headline(figures)}))

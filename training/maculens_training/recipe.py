@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -23,6 +23,8 @@ class Architecture(Record):
     stages: tuple[int, ...] = Field(min_length=1)
     """The trunk's feature levels that feed the head. The first sets the maps' resolution."""
     local_contrast: bool = False
+    local_lesions: bool = False
+    """Keeps the coarser levels, which blur a map, out of the channels that lesion maps read."""
     width: PositiveInt = 256
     dropout: float = Field(0.3, ge=0, lt=1)
     top_k: PositiveInt = 4
@@ -95,6 +97,8 @@ class Recipe(Record):
     schedule: Schedule
     augmentation: Augmentation = Augmentation()
     crops: Crops | None = None
+    composites: Share = 0
+    """The chance that a healthy photograph gets a few of another's masked lesions."""
     assumptions: tuple[Assumption, ...] = ()
     gate: GateSettings | None = GateSettings()
     calibration: Policy = Policy()
@@ -118,12 +122,24 @@ class Recipe(Record):
 def read_recipe(source: str) -> Recipe:
     """Read a TOML file, or the shipped recipe of that name."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+
+    def fields_of(path: Path) -> dict[str, Any]:
+        with path.open("rb") as file:
+            fields = tomllib.load(file)
+        base = fields.pop("extends", None)
+        return _merged(fields_of(shipped.get(base, path.parent / base)), fields) if base else fields
+
     try:
-        with shipped.get(source, Path(source)).open("rb") as file:
-            return Recipe.model_validate(tomllib.load(file))
+        return Recipe.model_validate(fields_of(shipped.get(source, Path(source))))
     except OSError as error:
         raise TrainingError(
             f"Recipe {source}: {error.strerror}. The shipped ones are {', '.join(sorted(shipped))}."
         ) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise TrainingError(f"Recipe {source}: {error}") from None
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return changes

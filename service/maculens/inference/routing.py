@@ -17,4 +17,6 @@ def apparent_modality(image: Image.Image) -> Modality:
     level, chroma = sample.max(1), np.ptp(sample, axis=1)
     content = (level > 12) & (sample.min(1) < 245)  # neither black nor white margin
     coloured = content & (chroma > 4 + level // 16)
+    if content.mean() < 0.01:  # a failed exposure, which the fundus gate can name
+        return "fundus"
     return "fundus" if coloured.sum() > 0.3 * content.sum() else "oct"

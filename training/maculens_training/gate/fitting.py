@@ -73,7 +73,7 @@ def _example(case: Case, cause: int, recipe: Recipe, rng: np.random.Generator) -
         return pixels
     # Mild geometry: a turned or shrunken frame would look like a hidden or off-centre one.
     settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02})
-    image = to_image(augment(pixels, [], settings, rng)[0] if rng.random() < 0.7 else pixels)
+    image = to_image(augment(pixels, {}, settings, rng)[0] if rng.random() < 0.7 else pixels)
     if cause == READABLE:
         image = harmless(image, recipe.modality, rng)
     elif cause == FOREIGN:

@@ -1,0 +1,98 @@
+"""One client's latency for each kind of request.
+
+Usage: python benchmarks/inputs.py FUNDUS_JPEG B_SCAN
+With MACULENS_PACS_URL set it also times studies, and stores test objects in that PACS.
+"""
+
+import io
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import imagecodecs
+import numpy as np
+from PIL import Image
+from pydicom import Dataset, uid
+from pydicom.encaps import encapsulate
+
+from maculens.pacs.client import Pacs
+from maculens.pacs.identity import to_bytes
+from maculens.settings import Settings
+from served import form, serve
+
+STUDY = uid.generate_uid()
+Request = tuple[str, str, bytes, dict[str, str]]
+
+
+def dicom(pixels: Any, syntax: str | None = None, stream: bytes = b"", space: str = "") -> Dataset:
+    colour = pixels.shape[-1] == 3
+    made = Dataset()
+    made.SOPClassUID = uid.SecondaryCaptureImageStorage
+    made.StudyInstanceUID, made.SeriesInstanceUID, made.PatientID = (
+        STUDY,
+        uid.generate_uid(),
+        "TEST",
+    )
+    made.set_pixel_data(pixels, "RGB" if colour else "MONOCHROME2", 8)
+    if syntax:
+        made.file_meta.TransferSyntaxUID, made.PhotometricInterpretation = uid.UID(syntax), space
+        made.PixelData = encapsulate([stream])
+    made.preamble = bytes(128)
+    return made
+
+
+def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
+    photograph = Image.open(io.BytesIO(jpeg))
+    rgb = np.asarray(photograph)
+    scan = np.asarray(Image.open(io.BytesIO(b_scan)).convert("L").resize((512, 1024)))
+    wrapped = dicom(rgb, uid.JPEGBaseline8Bit, jpeg, "YBR_FULL_422")
+    j2k = imagecodecs.jpeg2k_encode(rgb, codecformat="j2k")
+    files = {
+        f"JPEG, {photograph.width}x{photograph.height}": jpeg,
+        "The same as PNG": imagecodecs.png_encode(rgb, 1),
+        "DICOM, JPEG baseline": to_bytes(wrapped),
+        "DICOM, uncompressed": to_bytes(dicom(rgb)),
+        "DICOM, JPEG-LS": to_bytes(
+            dicom(rgb, uid.JPEGLSLossless, imagecodecs.jpegls_encode(rgb), "RGB")
+        ),
+        "DICOM, lossless JPEG 2000": to_bytes(dicom(rgb, uid.JPEG2000Lossless, j2k, "YBR_RCT")),
+        "B-scan": b_scan,
+        "Volume, 128x1024x512": to_bytes(dicom(np.stack([scan] * 128))),
+    }
+    for name, data in files.items():
+        yield name, "/v1/analyze", bytes(data), {}
+    for query in ("passes=1000", "maps=overlay", "explain=true"):
+        yield f"JPEG, `{query}`", f"/v1/analyze?{query}", jpeg, {}
+    for accept in ("application/dicom", "application/fhir+json"):
+        yield f"DICOM JPEG to `{accept}`", "/v1/analyze", to_bytes(wrapped), {"accept": accept}
+    body, content_type = form(*[jpeg] * 16)
+    yield "Batch of 16 JPEGs", "/v1/analyze/batch", body, {"content_type": content_type}
+    if os.environ.get("MACULENS_PACS_URL"):
+        study = [dicom(rgb, uid.JPEGBaseline8Bit, jpeg, "YBR_FULL_422") for _ in range(4)]
+        Pacs(Settings()).store(study)
+        yield "Study of 4 photographs, pulled", f"/v1/studies/{STUDY}/analyze", b"", {}
+        body, content_type = form(*map(to_bytes, study))
+        related = {"content_type": content_type.replace("form-data", "related")}
+        yield "The same pushed, results stored", "/dicom-web/studies", body, related
+
+
+def main(photograph: Path, b_scan: Path) -> None:
+    print("| Request | MB | Median, ms |\n|---|---|---|")
+    with serve() as server:
+        for name, path, body, headers in requests(photograph.read_bytes(), b_scan.read_bytes()):
+            times: list[float] = []
+            while len(times) < 3 or (len(times) < 12 and sum(times) < 3):
+                start = time.perf_counter()
+                reply = server.call(path, body, **headers)
+                times.append(time.perf_counter() - start)
+            if b'"diagnosis":null' in reply:
+                raise RuntimeError(f"{name} was refused, which is quicker than an answer")
+            print(f"| {name} | {len(body) / 1e6:.1f} | {statistics.median(times[1:]) * 1000:.0f} |")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
