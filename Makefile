@@ -22,6 +22,7 @@ bench: $(SERVE)/installed
 
 openapi: $(SERVE)/installed
 	$(SERVE)/bin/maculens openapi > openapi/openapi.json
+	$(SERVE)/bin/maculens openapi --postman > openapi/postman.json
 
 retina.jpg:
 	$(PYTHON) scripts/fetch_sample.py $@

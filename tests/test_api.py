@@ -10,6 +10,7 @@ from PIL import Image
 
 from generated import encoded, fundus
 from maculens.api.app import bare_app
+from maculens.api.postman import postman_collection
 from maculens.settings import Settings
 
 JPEG = encoded(fundus(spot=(0.31, 0.69)), "JPEG")
@@ -187,8 +188,12 @@ def test_metrics_count_outcomes(client):
 
 
 def test_the_openapi_file_is_current(repository):
-    stored = json.loads((repository / "openapi" / "openapi.json").read_text())
-    assert stored == bare_app().openapi(), "run `make openapi`"
+    stored = [
+        json.loads((repository / "openapi" / f"{n}.json").read_text())
+        for n in ("openapi", "postman")
+    ]
+    current = bare_app().openapi()
+    assert stored == [current, postman_collection(current)], "run `make openapi`"
 
 
 def test_one_bad_file_fails_no_other_in_a_batch(client):

@@ -17,6 +17,7 @@ from maculens.cli import app
 from maculens.errors import TrainingError
 from maculens.evaluation.labels import in_split, read_cases
 from maculens.imaging.preparation import prepare
+from maculens.inference.maps import read_levels
 from maculens_training import loop
 from maculens_training.batches import Batches
 from maculens_training.export import check_agreement
@@ -66,6 +67,15 @@ def test_the_trained_bundle_serves_right_answers(run, make_client):
     assert (sick["diagnosis"]["label"], well["diagnosis"]["label"]) == ("amd", "normal")
     assert sick["lesions"]["drusen"]["map"]["peak"] == pytest.approx((45, 83), abs=20)
     assert foreign["status"] == "unsupported"
+
+
+def test_the_explanation_lies_on_the_spot(run):
+    explanation = (
+        Analyzer(run).analyze(encoded(fundus(900, spot=(0.35, 0.65))), explain=True).explanation
+    )
+    heat = np.asarray(read_levels(explanation))
+    assert (explanation.label, heat.shape) == ("amd", (64, 64))
+    assert heat[34:50, 14:30].mean() > 3 * heat.mean()
 
 
 def test_the_run_leaves_a_report_and_a_card(run):

@@ -15,13 +15,15 @@ from maculens.imaging.source import Limits, Picture, Source
 from maculens.inference.bundle import Bundle, open_bundles
 from maculens.inference.decisions import diagnose, merge_referrals, refer, refer_unread
 from maculens.inference.frames import read_frame
-from maculens.inference.maps import Canvas, render_map
+from maculens.inference.maps import render_preview
+from maculens.inference.rendering import render
 from maculens.inference.routing import apparent_modality
 from maculens.inference.runtime import Device, Runtime
 from maculens.inference.vocabulary import Vocabulary
 from maculens.inference.volume import Volume
-from maculens.results import Analysis, Finding, ModelIdentity, Options, SourceImage
+from maculens.results import Analysis, ModelIdentity, Options, SourceImage
 
+PREVIEW_SIDE = 2048
 _KINDS = {"fundus": "a colour fundus photograph", "oct": "a greyscale OCT B-scan"}
 
 
@@ -55,6 +57,7 @@ class Analyzer:
         pictures = source.frames()
         first = next(pictures)
         known = _identity(source, first, asked)
+        known["preview"] = render_preview(first, PREVIEW_SIDE) if asked.preview else None
         modality = apparent_modality(first.image)
         bundle = self.bundles[asked.model] if asked.model else self.default_bundle(modality)
         for wanted in (source.modality, asked.modality, bundle and bundle.manifest.modality):
@@ -67,6 +70,8 @@ class Analyzer:
         if modality == "fundus" and source.count > 1:
             detail = "The file holds several colour pictures. Send each in a file of its own."
             return _unsupported("several_photographs", detail, known)
+        if asked.explain and not bundle.explains:
+            raise InvalidOption("explain: this model has no relevance graph. Use its maps.")
         return _read_frames(chain([first], pictures), source.count, bundle, asked, known)
 
     def default_bundle(self, modality: str) -> Bundle | None:
@@ -87,8 +92,6 @@ class Analyzer:
                 raise InvalidOption(f"model: must be one of {', '.join(self.bundles)}")
             if asked.modality not in ("auto", self.bundles[asked.model].manifest.modality):
                 raise InvalidOption("model: it does not read the modality that was asked for")
-        if asked.explain:
-            raise InvalidOption("explain: no model here has a relevance graph. Use the maps.")
         return asked
 
 
@@ -115,7 +118,7 @@ def _read_frames(
 ) -> Analysis:
     manifest, vocabulary = bundle.manifest, bundle.manifest.vocabulary
     readings = (read_frame(n, picture, bundle, asked) for n, picture in enumerate(pictures, 1))
-    volume = Volume(readings, count, vocabulary)
+    volume = Volume(readings, count, vocabulary, previews=asked.preview)
     failed = volume.refusal()
     known["model"] = ModelIdentity(
         name=manifest.name, version=manifest.version, sha256=bundle.sha256
@@ -134,7 +137,7 @@ def _read_frames(
             referral=unread[0],
             **known,
         )
-    findings = _rendered(volume, asked)
+    findings, explanation = render(volume, bundle, asked)
     return Analysis(
         status="ok",
         passes=next(iter(volume.evidence.values())).passes,
@@ -143,24 +146,7 @@ def _read_frames(
         lesions={name: findings[name] for name in vocabulary.lesions},
         not_assessed=list(vocabulary.not_assessed),
         referral=merge_referrals([refer(findings, vocabulary), *unread]),
+        explanation=explanation,
         deciding_frames=volume.deciding if count > 1 else None,
         **known,
     )
-
-
-def _rendered(volume: Volume, asked: Options) -> dict[str, Finding]:
-    """The eye's findings, each with the map of the frame that it comes from."""
-    pictures = {reading.number: reading.picture for reading in volume.evidence.values()}
-    canvases = {n: Canvas(picture) for n, picture in pictures.items() if asked.maps == "overlay"}
-    findings = {}
-    for name, reading in volume.evidence.items():
-        findings[name] = finding = reading.findings[name]
-        if asked.maps != "none" and name in reading.maps:
-            finding.map = render_map(
-                reading.maps[name],
-                reading.box,
-                present=finding.present,
-                canvas=canvases.get(reading.number),
-                frame=reading.number if len(volume.frames) > 1 else None,
-            )
-    return findings

@@ -3,13 +3,13 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from pydantic import ValidationError
 
 from maculens.errors import MaculensError, describe
-from maculens.inference.runtime import Device
+from maculens.inference.runtime import Device, usable_cores
 
 app = typer.Typer(
     help="Retinal image analysis. For research use; not a medical device.",
@@ -17,6 +17,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+Models = Annotated[
+    Path | None,
+    typer.Option(
+        help="A bundle, or a folder of them.", envvar="MACULENS_MODELS", show_default="shipped"
+    ),
+]
+DeviceFlag = Annotated[Device, typer.Option(envvar="MACULENS_DEVICE")]
 Labels = Annotated[Path, typer.Option(help="The label table, a CSV file.")]
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
 # The extra that brings each package which the service itself does without.
@@ -28,10 +35,8 @@ _EXTRAS |= dict.fromkeys(("sklearn", "scipy", "matplotlib", "jinja2"), "reports"
 def serve(
     host: Annotated[str | None, typer.Option(show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(show_default="8000")] = None,
-    models: Annotated[
-        Path | None, typer.Option(help="A bundle, or a folder of them.", show_default="shipped")
-    ] = None,
-    device: Annotated[Device | None, typer.Option(show_default="auto")] = None,
+    models: Models = None,
+    device: DeviceFlag = "auto",
 ) -> None:
     """Serve the models over HTTP."""
     import uvicorn
@@ -43,6 +48,55 @@ def serve(
     settings = Settings(**{k: v for k, v in flags.items() if v is not None})  # type: ignore[arg-type]
     # The access log would record URLs, and callers put patients' names in those.
     uvicorn.run(create_app(settings), host=settings.host, port=settings.port, access_log=False)
+
+
+@app.command()
+def analyze(
+    paths: Annotated[list[Path], typer.Argument(help="Image files, or folders to search.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A .jsonl or .csv file. If it exists, the run resumes.")
+    ] = None,
+    format: Annotated[
+        Literal["jsonl", "csv"] | None,
+        typer.Option(show_default="by the name of --out, else jsonl"),
+    ] = None,
+    overlays: Annotated[Path | None, typer.Option(help="A folder for each map, drawn.")] = None,
+    modality: Literal["auto", "fundus", "oct"] = "auto",
+    passes: int | None = None,
+    maps: Literal["raw", "overlay", "none"] = "raw",
+    explain: bool = False,
+    histograms: bool = False,
+    model: str | None = None,
+    models: Models = None,
+    device: DeviceFlag = "auto",
+) -> None:
+    """Analyse images with no server. Exits with 1 if any file could not be analysed."""
+    from maculens.analyzer import Analyzer
+    from maculens.offline.run import analyze_files, find_images
+    from maculens.settings import Settings
+
+    files = find_images(paths, overlays)
+    if not files:
+        raise typer.BadParameter("They hold no image.", param_hint="PATHS")
+    # Many files keep the cores busy by themselves; a few need them for the trunk.
+    threads = max(usable_cores() // len(files), 1)
+    limits = Settings(host="localhost").limits
+    failures = analyze_files(
+        Analyzer(models, device=device, threads=threads, limits=limits),
+        files,
+        {
+            "modality": modality,
+            "passes": passes,
+            "maps": maps,
+            "explain": explain,
+            "histograms": histograms,
+            "model": model,
+        },
+        out=out,
+        as_csv=format == "csv" if format else bool(out and out.suffix.lower() == ".csv"),
+        overlays=overlays,
+    )
+    raise typer.Exit(1 if failures else 0)
 
 
 @app.command()
@@ -83,17 +137,21 @@ def evaluate(
 
 
 @app.command()
-def openapi() -> None:
+def openapi(
+    postman: Annotated[bool, typer.Option(help="As a Postman collection.")] = False,
+) -> None:
     """Print the OpenAPI description of the service."""
     from maculens.api.app import bare_app
+    from maculens.api.postman import postman_collection
 
-    typer.echo(json.dumps(bare_app().openapi(), indent=2))
+    description = bare_app().openapi()
+    typer.echo(json.dumps(postman_collection(description) if postman else description, indent=2))
 
 
 def main() -> None:
     try:
         app()
-    except MaculensError as error:
+    except (MaculensError, OSError) as error:
         sys.exit(f"maculens: {error}")
     except ValidationError as error:
         sys.exit(f"maculens: {error.title}: {describe(error.errors())}")

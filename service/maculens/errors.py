@@ -5,6 +5,7 @@ MaculensError
     BundleError             a model bundle cannot be served
     DeviceError             the runtime or the device asked for cannot be had
     LabelError              a label table cannot be used
+    OutputError             a results file cannot be resumed
     TrainingError           a recipe, checkpoint or export is at fault
 
 No message quotes an upload's name or content, since either may identify a patient.
@@ -52,6 +53,10 @@ class DamagedImage(RequestError):
 class UnsupportedEncoding(RequestError):
     status = 415
     code = "unsupported_encoding"
+
+
+class UnreadableFile(RequestError):
+    code = "unreadable_file"
 
 
 class NoPixels(RequestError):
@@ -134,6 +139,10 @@ class DeviceError(MaculensError):
 
 
 class LabelError(MaculensError):
+    pass
+
+
+class OutputError(MaculensError):
     pass
 
 

@@ -29,8 +29,11 @@ class Options(BaseModel):
     maps: Literal["raw", "overlay", "none"] = Field(
         default="raw", description="`overlay` also draws each map on the image."
     )
-    explain: bool = Field(default=False, description="Needs a bundle with a relevance graph.")
+    explain: bool = Field(
+        default=False, description="Adds a Deep Taylor heat map of the diagnosis."
+    )
     histograms: bool = Field(default=False, description="Adds the distribution of the passes.")
+    preview: bool = Field(default=False, description="Adds the upright image, as a JPEG.")
     laterality: Laterality | None = Field(default=None, description="The eye: left or right.")
     model: str | None = Field(default=None, description="A bundle's name.")
 
@@ -43,6 +46,11 @@ class ActivationMap(BaseModel):
     peak: tuple[int, int] | None = Field(description="x and y; null for an absent finding.")
     frame: int | None = Field(default=None, description="In a volume, the B-scan that it is of.")
     overlay: str | None = Field(default=None, description="Base64 JPEG of the map on the image.")
+
+
+class Explanation(ActivationMap):
+    png: str = Field(description="Base64 greyscale PNG of relevance, scaled for each image.")
+    label: str = Field(description="The class explained: the likeliest, where none is present.")
 
 
 class Finding(BaseModel):
@@ -95,6 +103,7 @@ class Frame(BaseModel):
     diagnosis: Diagnosis | None = None
     probabilities: dict[str, float] = {}
     referral: Referral
+    preview: str | None = None
 
 
 class Analysis(BaseModel):
@@ -114,10 +123,12 @@ class Analysis(BaseModel):
     lesions: dict[str, Finding] = {}
     not_assessed: list[str] = []
     referral: Referral
+    explanation: Explanation | None = None
     frames: list[Frame] | None = Field(default=None, description="Each B-scan of a volume.")
     deciding_frames: list[int] | None = Field(
         default=None, description="The neighbouring B-scans that a volume's diagnosis rests on."
     )
+    preview: str | None = Field(default=None, description="Base64 JPEG of the first frame.")
     notice: str = NOTICE
 
     @property

@@ -1,10 +1,12 @@
 """A trained network to ONNX graphs, checked against torch."""
 
 import hashlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import rich
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ from maculens_training.gate.fitting import Gate, unfitted_checks
 from maculens_training.graphs import to_onnx
 from maculens_training.network import Encoder, Head, Network
 from maculens_training.recipe import Recipe
+from maculens_training.relevance import Relevance, UnknownLayer
 
 TOLERANCE = 1e-3
 
@@ -37,6 +40,7 @@ class _SampledHead(nn.Module):
 
 def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: Path) -> Manifest:
     """Write the graphs, and return their manifest with neutral thresholds."""
+    network.eval()
     steps, design = recipe.preprocessing, recipe.network
     pixels = torch.zeros(2, steps.height, steps.width, len(steps.mode), dtype=torch.uint8)
     encoder = Encoder(network)
@@ -54,6 +58,8 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
     }
     if gate:
         graphs["gate.onnx"] = to_onnx(gate, {"summary": summary}, ["scores"])
+    if relevance := _relevance_graph(network, pixels[:1], len(recipe.vocabulary.classes)):
+        graphs["relevance.onnx"] = relevance
     for name, graph in graphs.items():
         (folder / name).write_bytes(graph)
     return Manifest(
@@ -76,6 +82,18 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
             include={"network", "schedule", "augmentation", "crops", "composites", "assumptions"},
         ),
     )
+
+
+def _relevance_graph(network: Network, pixels: Tensor, classes: int) -> bytes | None:
+    inputs = {"pixels": pixels, "target": torch.eye(classes)[:1]}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        relevance = Relevance(network, pixels)
+        try:
+            relevance(**inputs)
+        except UnknownLayer as layer:
+            rich.print(f"The bundle will not explain its answers: no relevance rule for {layer}.")
+            return None
+    return to_onnx(relevance, inputs, ["relevance"])
 
 
 def _learned_signs(network: Network, recipe: Recipe) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) ->
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
         program = torch.onnx.export(
-            module.eval(),
+            module,
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=outputs,

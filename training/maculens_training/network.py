@@ -15,6 +15,7 @@ class Normaliser(nn.Module):
     def __init__(self, *, local_contrast: bool) -> None:
         super().__init__()
         self.local_contrast = local_contrast
+        self.bounds = (-4.0, 4.0) if local_contrast else (-2.0, 2.45)
 
     def forward(self, pixels: Tensor) -> Tensor:
         image = pixels.permute(0, 3, 1, 2).float() / 255
@@ -25,7 +26,9 @@ class Normaliser(nn.Module):
         light = _blur(image * lit) / (_blur(lit) + 1e-3)
         light = F.interpolate(light, image.shape[2:], mode="bilinear")
         contrast = (image - light) / (light + 0.12) * lit
-        return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(-4, 4)
+        return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(
+            *self.bounds
+        )
 
 
 def _blur(image: Tensor) -> Tensor:

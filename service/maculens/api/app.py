@@ -3,7 +3,7 @@
 from fastapi import Depends, FastAPI
 
 from maculens import __version__
-from maculens.api import analysis_routes, pacs_routes, status_routes
+from maculens.api import analysis_routes, pacs_routes, page_routes, status_routes
 from maculens.api.keys import require_key
 from maculens.api.problems import answer_with_problems, documented
 from maculens.api.service import Service
@@ -27,10 +27,12 @@ def bare_app() -> FastAPI:
         version=__version__,
         summary="Diagnosis, lesions, maps and referral for fundus photographs and OCT scans.",
         description=NOTICE,
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     for router in (analysis_routes.router, pacs_routes.router, status_routes.models):
         app.include_router(router, dependencies=[Depends(require_key)], responses=documented(401))
     app.include_router(status_routes.probes)
+    app.include_router(page_routes.router)
     return app

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 from maculens.errors import BundleError, DeviceError, describe
 from maculens.imaging.preparation import Pixels
 from maculens.inference.manifest import Check, Manifest
-from maculens.inference.runtime import Runtime, Tensors
+from maculens.inference.runtime import Runtime, Session, Tensors
 from maculens.inference.sampling import Scores, dropout_masks, sigmoid
 
 MANIFEST = "manifest.json"
@@ -27,14 +28,16 @@ class Samples:
 
 class Bundle:
     def __init__(self, folder: Path, runtime: Runtime) -> None:
+        self._folder, self._runtime = folder, runtime
         try:
             text = (folder / MANIFEST).read_bytes()
             self.manifest = Manifest.model_validate_json(text)
             # The manifest holds the thresholds and the graphs' checksums, so this covers both.
             self.sha256 = hashlib.sha256(text).hexdigest()
+            graphs = {n: _verified(folder / n, c) for n, c in self.manifest.checksums.items()}
+            self.explains = graphs.pop("relevance.onnx", None) is not None
             self._sessions = {
-                name: runtime.open(_verified(folder / name, checksum), heavy=name == "trunk.onnx")
-                for name, checksum in self.manifest.checksums.items()
+                n: runtime.open(g, heavy=n == "trunk.onnx") for n, g in graphs.items()
             }
             self._warm_up()
         except DeviceError:
@@ -84,6 +87,21 @@ class Bundle:
         }
         logits: Scores = self._run_head(encoded | masks)["logits"][0]
         return logits
+
+    def relevance(self, pixels: Pixels, label: str) -> Scores:
+        """Each input pixel's share in raising that class."""
+        target = np.array(
+            [[name == label for name in self.manifest.vocabulary.classes]], np.float32
+        )
+        return _finite(self._relevance.run({"pixels": pixels[None], "target": target})["relevance"])
+
+    @cached_property
+    def _relevance(self) -> Session:
+        """Opened on first use, so that it costs a service that never explains nothing."""
+        graph = _verified(
+            self._folder / "relevance.onnx", self.manifest.checksums["relevance.onnx"]
+        )
+        return self._runtime.open(graph, heavy=True)
 
     def _run_head(self, tensors: Tensors) -> Tensors:
         outputs = self._sessions["head.onnx"].run(tensors)

@@ -61,16 +61,25 @@ def decide_findings(
     return findings
 
 
+def leading_class(findings: dict[str, Finding], vocabulary: Vocabulary) -> str:
+    """The likeliest class, with a present one before an absent, and a named one before `other`."""
+
+    def rank(name: str) -> tuple[bool, bool, float]:
+        finding = findings[name]
+        named = finding.present and not vocabulary.classes[name].catch_all
+        return finding.present, named, finding.probability
+
+    return max(vocabulary.classes, key=rank)
+
+
 def diagnose(findings: dict[str, Finding], vocabulary: Vocabulary) -> Diagnosis:
-    classes = vocabulary.classes
-    present = [name for name in classes if findings[name].present]
-    if not present:
-        probability = round(1 - max(findings[name].probability for name in classes), 4)
+    name = leading_class(findings, vocabulary)
+    if not findings[name].present:
+        probability = round(1 - findings[name].probability, 4)
         return Diagnosis(
             label=NORMAL, display=NORMAL_DISPLAY, probability=probability, supported_by=[]
         )
-    name = max(present, key=lambda name: (not classes[name].catch_all, findings[name].probability))
-    label = classes[name]
+    label = vocabulary.classes[name]
     return Diagnosis(
         label=OTHER if label.catch_all else name,
         display=OTHER_DISPLAY if label.catch_all else label.display,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from maculens.imaging.preparation import Box, prepare
+from maculens.imaging.preparation import Prepared, prepare
 from maculens.imaging.source import Picture
 from maculens.inference.bundle import Bundle
 from maculens.inference.decisions import decide_findings
@@ -17,7 +17,7 @@ class FrameReading:
 
     number: int
     picture: Picture
-    box: Box
+    prepared: Prepared
     failed: Check | None = None
     passes: int = 0
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -29,9 +29,9 @@ def read_frame(number: int, picture: Picture, bundle: Bundle, asked: Options) ->
     prepared = prepare(picture, manifest.preprocessing)
     encoded = bundle.encode(prepared.pixels)
     if failed := bundle.failed_check(encoded):
-        return FrameReading(number, picture, prepared.box, failed)
+        return FrameReading(number, picture, prepared, failed)
     samples = bundle.sample(encoded, asked.passes or 0)
     passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
     probabilities = to_probabilities(samples.logits, manifest)
     findings = decide_findings(probabilities, manifest, passes=passes, histograms=asked.histograms)
-    return FrameReading(number, picture, prepared.box, None, passes, findings, samples.maps)
+    return FrameReading(number, picture, prepared, None, passes, findings, samples.maps)

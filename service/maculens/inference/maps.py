@@ -13,6 +13,8 @@ from maculens.results import ActivationMap
 
 OVERLAY_SIDE = 512
 CYAN = (0, 229, 255)  # absent from a retina, and distinct from its red for colour-blind readers
+MAGENTA = (255, 0, 255)
+Colour = tuple[int, int, int]
 
 
 class Canvas:
@@ -27,17 +29,23 @@ class Canvas:
         self.image = resized.convert("RGB")
         self.image.info = {}
 
-    def draw(self, levels: Image.Image, box: Box) -> Image.Image:
+    def draw(self, levels: Image.Image, box: Box, colour: Colour = CYAN) -> Image.Image:
         left, top, right, bottom = (round(edge * self._scale) for edge in box)
         size = (max(right - left, 1), max(bottom - top, 1))
         opacity = levels.point(lambda level: level * 0.6).resize(size, Image.Resampling.BILINEAR)
         drawn = self.image.copy()
-        drawn.paste(CYAN, (left, top), opacity)
+        drawn.paste(colour, (left, top), opacity)
         return drawn
 
 
 def render_map(
-    cells: Scores, box: Box, *, present: bool, canvas: Canvas | None, frame: int | None
+    cells: Scores,
+    box: Box,
+    *,
+    present: bool,
+    canvas: Canvas | None,
+    frame: int | None,
+    colour: Colour = CYAN,
 ) -> ActivationMap:
     levels = Image.fromarray((cells * 255).round().astype(np.uint8))
     row, column = np.unravel_index(cells.argmax(), cells.shape)
@@ -51,8 +59,12 @@ def render_map(
         box=box,
         frame=frame,
         peak=peak if present else None,
-        overlay=encode_image(canvas.draw(levels, box), "JPEG") if canvas else None,
+        overlay=encode_image(canvas.draw(levels, box, colour), "JPEG") if canvas else None,
     )
+
+
+def render_preview(picture: Picture, side: int) -> str:
+    return encode_image(Canvas(picture, min(side, max(picture.image.size))).image, "JPEG")
 
 
 def read_levels(activation_map: ActivationMap) -> Image.Image:

@@ -12,19 +12,26 @@ from itertools import groupby
 from maculens.inference.decisions import diagnose, refer, refer_unread
 from maculens.inference.frames import FrameReading
 from maculens.inference.manifest import Check
+from maculens.inference.maps import render_preview
 from maculens.inference.vocabulary import NORMAL, Vocabulary
-from maculens.results import Frame
+from maculens.results import Finding, Frame
 
 # With fewer B-scans they lie too far apart to confirm each other, and each one counts.
 DENSE = 10
 UNREAD_RUN = 2
 UNREAD_SHARE = 0.1
+PREVIEW_SIDE = 640
 Rank = tuple[float, ...]
 
 
 class Volume:
     def __init__(
-        self, readings: Iterable[FrameReading], count: int, vocabulary: Vocabulary
+        self,
+        readings: Iterable[FrameReading],
+        count: int,
+        vocabulary: Vocabulary,
+        *,
+        previews: bool,
     ) -> None:
         self._vocabulary = vocabulary
         self._best: dict[str, Rank] = {}
@@ -36,12 +43,18 @@ class Volume:
         neighbours: deque[FrameReading] = deque(maxlen=2 if count >= DENSE else 1)
         for reading in readings:
             self.frames.append(self._summary(reading))
+            if previews and count > 1:
+                self.frames[-1].preview = render_preview(reading.picture, PREVIEW_SIDE)
             if reading.failed:
                 self._failures[reading.failed] += 1
                 continue
             neighbours.append(reading)
             if len(neighbours) == neighbours.maxlen:
                 self._weigh(neighbours)
+
+    @property
+    def findings(self) -> dict[str, Finding]:
+        return {name: reading.findings[name] for name, reading in self.evidence.items()}
 
     @property
     def incomplete(self) -> bool:
@@ -57,8 +70,7 @@ class Volume:
         failed, times = self._failures.most_common(1)[0]
         if failed.status == "unsupported" and times > 0.75 * len(self.frames):
             return failed
-        findings = {name: reading.findings[name] for name, reading in self.evidence.items()}
-        if findings and "disease" in refer(findings, self._vocabulary).reasons:
+        if self.evidence and "disease" in refer(self.findings, self._vocabulary).reasons:
             return None
         if len(self.frames) == 1:
             return failed

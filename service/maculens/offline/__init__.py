@@ -1,0 +1,1 @@
+"""`maculens analyze`: files and folders, with no server."""

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from torch import nn
+from zennit.composites import SpecialFirstLayerMapComposite
+from zennit.rules import Norm, Pass, ZBox, ZPlus
+
+from maculens_training.network import Network
+from maculens_training.recipe import read_recipe
+from maculens_training.relevance import Decomposition, Relevance, trace
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # torch.export's own internals
+
+
+def test_a_relu_network_agrees_with_zennit_and_conserves_relevance():
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(8, 12, 3, padding=1, groups=2), nn.ReLU()),
+        *(nn.Conv2d(12, 6, 3, stride=2), nn.ReLU()),
+    ).eval()
+    image = torch.rand(1, 3, 24, 24) * 2 - 1
+    with torch.no_grad():
+        ours = Decomposition(trace(network, image), image, (-1, 1))
+        relevance = ours.to_input(ours.output)
+    rules = SpecialFirstLayerMapComposite(
+        [(nn.Conv2d, ZPlus(1e-9, "bias")), (nn.ReLU, Pass()), (nn.AvgPool2d, Norm(1e-9))],
+        [(nn.Conv2d, ZBox(-1, 1, 1e-9, "bias"))],
+    )
+    with rules.context(network):
+        output = network(image.requires_grad_())
+        (theirs,) = torch.autograd.grad(output, image, output)
+    torch.testing.assert_close(relevance, theirs, rtol=1e-3, atol=1e-7)
+    assert float(relevance.sum()) == pytest.approx(float(ours.output.sum()), rel=1e-4)
+
+
+@torch.no_grad()
+def test_the_shipped_architecture_conserves_relevance():
+    torch.manual_seed(0)
+    pixels = torch.randint(256, (1, 64, 96, 1), dtype=torch.uint8)
+    heat = Relevance(Network(read_recipe("oct")).eval(), pixels)(pixels, torch.eye(6)[:1])
+    assert (heat.shape, float(heat.sum())) == ((64, 96), pytest.approx(1, abs=1e-3))
+    assert heat.min() >= 0
