@@ -118,6 +118,16 @@ def test_a_large_jpeg_is_decoded_at_a_reduced_scale():
     assert decode(encoded(fundus(side=2000), "JPEG")).image.size == (500, 500)
 
 
+@pytest.mark.parametrize(
+    ("size", "levels", "width"),
+    [((1800, 1800), 5, 450), ((1801, 1800), 5, 901), ((1800, 1800), 0, 1800)],
+)
+def test_a_large_jpeg_2000_is_decoded_as_small_as_it_allows(size, levels, width):
+    picture = decode(encoded(COLOUR.resize(size), "JPEG2000", num_resolutions=levels + 1))
+    assert (picture.width, picture.image.width) == (size[0], width)
+    assert distance(picture.image.resize(COLOUR.size, reducing_gap=2), COLOUR) < 2
+
+
 def test_a_wide_margin_costs_no_detail():
     photograph = fundus(side=512)
     plain, framed = (

@@ -170,7 +170,7 @@ def _loss(network: Network, teacher: Network | None, batch: Batch, recipe: Recip
         sources, size = network.normaliser(batch.crop_sources), recipe.crops.size
         crops = [sources[i, :, y : y + size, x : x + size] for i, y, x in batch.crop_corners]
         _, cells = _forward(network, torch.stack(crops))
-        loss = loss + recipe.crops.weight * crop_loss(cells, batch.crop_labels, recipe)
+        loss = loss + recipe.crops.weight * crop_loss(cells, batch.crop_labels)
     return loss
 
 

@@ -37,10 +37,13 @@ def binary_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return (each * ~labels.isnan()).sum() / max(labels.numel(), 1)
 
 
-def crop_loss(cells: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
-    """A crop holds a lesion if any one of its few cells does."""
+def crop_loss(cells: Tensor, labels: Tensor) -> Tensor:
+    """A crop holds a lesion if any one of its few cells does.
+
+    Smoothing would lift empty background to the level of a faint lesion, so there is none.
+    """
     lesions = cells[:, cells.shape[1] - labels.shape[1] :].amax(2)
-    return binary_loss(lesions, labels, recipe.schedule.smoothing)
+    return binary_loss(lesions, labels, 0)
 
 
 def distillation_loss(student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor]) -> Tensor:

@@ -134,7 +134,8 @@ def _convolution(
 
 def trace(module: nn.Module, image: Tensor) -> fx.GraphModule:
     program = torch.export.export(module.eval(), (image,)).run_decompositions({})
-    return program.module(check_guards=False)
+    traced: fx.GraphModule = program.module(check_guards=False)
+    return traced
 
 
 class _Features(nn.Module):
@@ -167,4 +168,5 @@ class Relevance(nn.Module):
         maps = raising * cells[0].amax(1).sigmoid()
         relevance = cells[0].softmax(1) * (maps / maps.sum()).T
         x, w = features[0].flatten(1).clamp(min=0), (head.maps.weight * head.readable).clamp(min=0)
-        return (x * (w.T @ (relevance / (w @ x).clamp(min=EPSILON)))).reshape(features.shape)
+        shares: Tensor = x * (w.T @ (relevance / (w @ x).clamp(min=EPSILON)))
+        return shares.reshape(features.shape)

@@ -17,10 +17,11 @@ VISIBLE = 8  # pixels of a mask; with fewer, but some, the label is unknown
 def choose_crop(
     pixels: Pixels, masks: Masks, size: int, rng: Generator
 ) -> tuple[int, int, dict[str, float]]:
-    """The top and left of a crop near a lesion or on any tissue, and its masked lesions' labels."""
+    """The top and left of a crop at a lesion, on tissue or anywhere, and its lesions' labels."""
     lesion = list(masks.values())[rng.integers(len(masks))][::2, ::2]
     red = pixels[::2, ::2, 0]
-    spots = np.flatnonzero(lesion if lesion.any() and rng.random() < 0.6 else red >= red.mean())
+    places = (lesion if lesion.any() else red >= 0, red >= red.mean(), red >= 0)
+    spots = np.flatnonzero(places[rng.choice(3, p=(0.55, 0.25, 0.2))])
     spot = 2 * np.array(np.unravel_index(rng.choice(spots), red.shape))
     corner = spot - (rng.uniform(-0.3, 1.3, 2) * size).astype(int)
     top, left = corner.clip(0, np.array(pixels.shape[:2]) - size)

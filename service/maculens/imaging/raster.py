@@ -1,13 +1,13 @@
 """The formats that Pillow reads."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, ImageOps, Jpeg2KImagePlugin, TiffImagePlugin
 
 from maculens.errors import DamagedImage, RequestError
 from maculens.imaging.depth import eight_bit
@@ -46,8 +46,8 @@ def open_raster(data: bytes, format: str, limits: Limits) -> Source:
 
     def frames() -> Iterator[Picture]:
         with decoding(limits):
-            if format == "JPEG":
-                yield decode_jpeg(data, FIRST_SIDE)
+            if format in SCALED:
+                yield SCALED[format](data, FIRST_SIDE)
                 return
             file = Image.open(io.BytesIO(data), formats=[format])
             for page in pages:
@@ -76,6 +76,7 @@ def _pages(image: Image.Image, limits: Limits) -> list[int]:
     return list(sizes) or [0]
 
 
+@decoding(Limits())
 def decode_jpeg(data: bytes, short_side: int, *, exif: bool = True) -> Picture:
     """Decode at the smallest of the JPEG's own scales that has `short_side` pixels."""
     image: Image.Image = Image.open(io.BytesIO(data), formats=["JPEG"])
@@ -93,6 +94,29 @@ def decode_jpeg(data: bytes, short_side: int, *, exif: bool = True) -> Picture:
         if stored[0] < width
         else picture
     )
+
+
+@decoding(Limits())
+def decode_jpeg_2000(data: bytes, short_side: int) -> Picture:
+    """Leave out the finest wavelet levels, which take nearly all of the time."""
+    image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data))
+    width, height = image.size
+    levels = data[data.index(b"\xff\x52", data.index(b"\xff\x4f\xff\x51")) + 9]  # 15444-1 A.6.1
+    halvings = min(max(min(width, height) // short_side, 1).bit_length() - 1, levels)
+    # Pillow rounds the reduced size to the nearest and OpenJPEG upwards; it fails if they differ.
+    while any(0 < side % 2**halvings < 2**halvings / 2 for side in (width, height)):
+        halvings -= 1
+    image.reduce = halvings
+    image.load()
+    image.reduce = 0  # the setting hides the method of the same name, which resize calls
+    enlarge = partial(decode_jpeg_2000, data) if halvings else None
+    return Picture(_upright(image), width, height, enlarge)
+
+
+SCALED: dict[str, Callable[[bytes, int], Picture]] = {
+    "JPEG": decode_jpeg,
+    "JPEG2000": decode_jpeg_2000,
+}
 
 
 def _check_complete(image: Image.Image) -> None:

@@ -38,7 +38,7 @@ _SUFFIXES = {
 
 def find_images(paths: list[Path], excluded: Path | None) -> list[Path]:
     """The named files, and those below the named folders that are images by name or by content."""
-    found = []
+    found: list[Path] = []
     for path in paths:
         below = (p for p in sorted(path.rglob("[!.]*")) if p.is_file() and _is_image(p))
         found += below if path.is_dir() else [path]

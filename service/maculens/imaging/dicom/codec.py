@@ -23,13 +23,12 @@ def is_available(syntax: str) -> bool:
     return syntax in SYNTAXES
 
 
-def check_stream(stream: bytes, rows: int, columns: int, samples: int) -> None:
+def checked(stream: bytes, shape: tuple[int, int, int]) -> bytes:
     """A decoder allocates what the stream claims, and pads a stream that was cut short."""
-    if (
-        _claimed_shape(stream) != (rows, columns, samples)
-        or b"\xff\xd9" not in stream[-64:].rstrip(b"\0")[-3:]
-    ):
+    ended = b"\xff\xd9" in stream.rstrip(b"\0")[-3:]
+    if _claimed_shape(stream) != shape or not ended:
         raise ValueError("the stream is cut short, or is not what the header describes")
+    return stream
 
 
 def _claimed_shape(stream: bytes) -> tuple[int, ...]:
@@ -47,7 +46,7 @@ def _claimed_shape(stream: bytes) -> tuple[int, ...]:
 
 
 def decode_frame(stream: bytes, runner: DecodeRunner) -> bytes:
-    check_stream(stream, runner.rows, runner.columns, runner.samples_per_pixel)
+    checked(stream, (runner.rows, runner.columns, runner.samples_per_pixel))
     samples: NDArray[Any]
     if runner.transfer_syntax in uid.JPEG2000TransferSyntaxes:
         samples = imagecodecs.jpeg2k_decode(stream)

@@ -9,7 +9,7 @@ from pydicom.dataelem import RawDataElement
 
 from maculens.errors import NoPixels, OwnResult, UploadTooLarge
 from maculens.imaging.dicom import tags
-from maculens.imaging.dicom.pixels import decode_frames, scaled_jpeg
+from maculens.imaging.dicom.pixels import decode_frames
 from maculens.imaging.raster import FIRST_SIDE, decoding
 from maculens.imaging.source import Limits, Source
 
@@ -73,7 +73,8 @@ def open_dicom(data: bytes, limits: Limits) -> Source:
             raise ValueError
         limits.check_pixels(width, height, count)
         body = stream.getvalue()
-        reduction = min(max(min(width, height) // FIRST_SIDE, 1), 8) if scaled_jpeg(header) else 1
+        jpeg = header.file_meta.TransferSyntaxUID == uid.JPEGBaseline8Bit
+        reduction = min(max(min(width, height) // FIRST_SIDE, 1), 8) if jpeg else 1
         return Source(
             data,
             width,

@@ -1,7 +1,8 @@
 """DICOM pixel data to pictures as a viewer shows them, one frame at a time."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pydicom.pixels import (
 from maculens.errors import UnsupportedEncoding
 from maculens.imaging.depth import between, eight_bit
 from maculens.imaging.dicom import codec
-from maculens.imaging.raster import FIRST_SIDE, decode_jpeg, decoding
+from maculens.imaging.raster import FIRST_SIDE, decode_jpeg, decode_jpeg_2000, decoding
 from maculens.imaging.source import Limits, Picture
 
 _COLOUR_SPACES = (
@@ -29,10 +30,13 @@ _COLOUR_SPACES = (
 )
 
 
-def scaled_jpeg(header: Dataset) -> bool:
-    """Whether the frames are plain colour JPEGs, which can be decoded at a reduced scale."""
-    baseline = header.file_meta.TransferSyntaxUID == uid.JPEGBaseline8Bit
-    return baseline and header.PhotometricInterpretation in ("YBR_FULL", "YBR_FULL_422")
+def _scaled_decoder(header: Dataset) -> Callable[[bytes, int], Picture] | None:
+    """For frames that are plain colour files, which can be decoded at a reduced scale."""
+    syntax, space = header.file_meta.TransferSyntaxUID, header.PhotometricInterpretation
+    if syntax == uid.JPEGBaseline8Bit and space in ("YBR_FULL", "YBR_FULL_422"):
+        return partial(decode_jpeg, exif=False)
+    wavelets = syntax in (uid.JPEG2000, uid.JPEG2000Lossless) and header.BitsStored == 8
+    return decode_jpeg_2000 if wavelets and space in ("RGB", "YBR_ICT", "YBR_RCT") else None
 
 
 def decode_frames(
@@ -41,18 +45,14 @@ def decode_frames(
     stream = io.BytesIO(body)
     stream.seek(start)
     with decoding(limits):
-        pictures = (
-            _jpegs(header, stream, count) if scaled_jpeg(header) else _arrays(header, stream, vr)
-        )
+        pictures = _arrays(header, stream, vr)
+        if decode := _scaled_decoder(header):
+            frames = generate_frames(stream, number_of_frames=count)
+            shape = (header.Rows, header.Columns, 3)
+            pictures = (decode(codec.checked(frame, shape), FIRST_SIDE) for frame in frames)
         # Strict both ways: a frame beyond those declared might be the diseased one.
         for _, picture in zip(range(count), pictures, strict=True):
             yield picture
-
-
-def _jpegs(header: Dataset, stream: io.BytesIO, count: int) -> Iterator[Picture]:
-    for frame in generate_frames(stream, number_of_frames=count):
-        codec.check_stream(frame, header.Rows, header.Columns, 3)
-        yield decode_jpeg(frame, FIRST_SIDE, exif=False)
 
 
 def _arrays(header: Dataset, stream: io.BytesIO, vr: str) -> Iterator[Picture]:
