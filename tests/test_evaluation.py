@@ -21,7 +21,9 @@ def overconfident(modality, count=3000):
     labels = (rng.random(honest.shape) < expit(honest)) * 1.0
     if modality == "oct":
         labels[:, :3] = np.eye(3)[(honest[:, :3] + rng.gumbel(size=(count, 3))).argmax(1)]
-    return Manifest(**manifest_of(modality)), Observations(labels, 3 * honest[:, None], np.zeros(0))
+    return Manifest(**manifest_of(modality)), Observations(
+        labels, 3 * honest[:, None], np.zeros(0), np.ones(count)
+    )
 
 
 def answers(manifest, seen):

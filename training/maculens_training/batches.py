@@ -1,6 +1,5 @@
 """Training batches, read from the files as the service reads them."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from maculens.evaluation.labels import Case
+from maculens.evaluation.labels import Case, patient_weights
 from maculens.evaluation.truth import eye_groups
 from maculens.imaging.preparation import Pixels, prepare
 from maculens_training.augmentation import augment
@@ -45,10 +44,9 @@ class Batches(Dataset[Batch]):
         self.healthy = eye_groups(labels, recipe.vocabulary)["normal"]
         self.per_epoch = max(len(cases) // recipe.schedule.batch, 1)
         # Square-root balance over patients, and then over the combinations of positive classes.
-        patients = Counter(case.patient for case in cases)
-        weights = np.array([max(patients[case.patient], 2) ** -0.5 for case in cases])
+        weights = patient_weights(cases)
         _, kinds = np.unique(labels[:, : self.classes] > 0.5, axis=0, return_inverse=True)
-        weights /= np.bincount(kinds, weights).clip(min=15)[kinds] ** 0.5
+        weights /= np.bincount(kinds, weights).clip(min=21)[kinds] ** 0.5
         self.chances = weights / weights.sum()
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import rich
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from maculens.errors import TrainingError
 from maculens.imaging.preparation import Pixels
@@ -18,7 +19,7 @@ from maculens.inference.sampling import dropout_masks, sigmoid
 from maculens_training.gate.fitting import Gate, unfitted_checks
 from maculens_training.graphs import to_onnx
 from maculens_training.network import Encoder, Head, Network
-from maculens_training.recipe import Recipe
+from maculens_training.recipe import Maps, Recipe
 from maculens_training.relevance import Relevance, UnknownLayer
 
 TOLERANCE = 1e-3
@@ -27,15 +28,21 @@ TOLERANCE = 1e-3
 class _SampledHead(nn.Module):
     """What `head.onnx` holds: one image's features and many masks, to logits and mean maps."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: Head, maps: Maps) -> None:
         super().__init__()
-        self.head = head
+        self.head, self.halo, self.temperature = head, maps.halo, maps.temperature
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits, cells = self.head(
             features, torch.ones(features.shape[:2]) if mask is None else mask
         )
-        return logits, cells.mean(0).reshape(-1, *features.shape[2:])
+        maps = cells.mean(0).reshape(-1, *features.shape[2:]) / self.temperature
+        if self.halo:
+            sharp = blurred = maps.sigmoid()[None]
+            for _ in range(2):
+                blurred = F.avg_pool2d(blurred, 3, 1, 1, count_include_pad=False)
+            maps = torch.lerp(sharp, blurred, self.halo)[0].logit(1e-6)
+        return logits, maps
 
 
 def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: Path) -> Manifest:
@@ -54,7 +61,9 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
         sampling = Sampling(passes=recipe.passes, seed=recipe.schedule.seed, dropout=(layer,))
     graphs: dict[Graph, bytes] = {
         "trunk.onnx": to_onnx(encoder, {"pixels": pixels}, ["features", "summary"]),
-        "head.onnx": to_onnx(_SampledHead(network.head), head_inputs, ["logits", "maps"]),
+        "head.onnx": to_onnx(
+            _SampledHead(network.head, recipe.maps), head_inputs, ["logits", "maps"]
+        ),
     }
     if gate:
         graphs["gate.onnx"] = to_onnx(gate, {"summary": summary}, ["scores"])
@@ -79,7 +88,15 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
         sources=recipe.sources,
         training=recipe.model_dump(
             mode="json",
-            include={"network", "schedule", "augmentation", "crops", "composites", "assumptions"},
+            include={
+                "network",
+                "schedule",
+                "augmentation",
+                "crops",
+                "composites",
+                "maps",
+                "assumptions",
+            },
         ),
     )
 
@@ -99,7 +116,7 @@ def _relevance_graph(network: Network, pixels: Tensor, classes: int) -> bytes | 
 def _learned_signs(network: Network, recipe: Recipe) -> dict[str, Any]:
     """Keep those of each class's signs that the FC layer has learned to count in its favour."""
     head = network.head
-    weights = (head.diagnosis_weight * head.connected).detach()
+    weights = head.fc_weights().detach()
     if recipe.vocabulary.exclusive:  # a softmax sees only the differences between classes
         weights = weights - weights.mean(0)
     return {
@@ -121,7 +138,9 @@ def check_agreement(
     differences = []
     for pixels in images:
         features, summary = Encoder(network)(torch.tensor(pixels[None]))
-        logits, maps = _SampledHead(network.head)(features, mask)
+        logits, maps = _SampledHead(network.head, Maps(**bundle.manifest.training["maps"]))(
+            features, mask
+        )
         encoded = bundle.encode(pixels)
         served = bundle.sample(encoded)
         pairs = [(logits, sigmoid(served.logits)), (maps, np.array([*served.maps.values()]))]

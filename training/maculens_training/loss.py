@@ -23,14 +23,14 @@ def image_loss(logits: Tensor, cells: Tensor, labels: Tensor, recipe: Recipe) ->
         # Keeps a class map's values probabilities of that class, whatever the FC layer learns.
         pooled = pool(cells[:, :count], recipe.network.top_k)
         loss = loss + 0.5 * binary_loss(pooled, classes, smoothing)
-    loss = loss + 2 * binary_loss(logits[:, count:], lesions, smoothing)
+    loss = loss + 2 * binary_loss(logits[:, count:], lesions, recipe.schedule.lesion_smoothing)
     if recipe.schedule.spread_k:
         spread = pool(cells[:, cells.shape[1] - lesions.shape[1] :], recipe.schedule.spread_k)
-        loss = loss + 0.5 * binary_loss(spread, lesions, smoothing)
+        loss = loss + 0.5 * binary_loss(spread, lesions)
     return loss
 
 
-def binary_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def binary_loss(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
     """Cross-entropy to which an unknown label (NaN) adds nothing."""
     targets = labels.nan_to_num() * (1 - smoothing) + smoothing / 2
     each = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
@@ -38,17 +38,23 @@ def binary_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
 
 
 def crop_loss(cells: Tensor, labels: Tensor) -> Tensor:
-    """A crop holds a lesion if any one of its few cells does.
-
-    Smoothing would lift empty background to the level of a faint lesion, so there is none.
-    """
+    """A crop holds a lesion if any one of its few cells does."""
     lesions = cells[:, cells.shape[1] - labels.shape[1] :].amax(2)
-    return binary_loss(lesions, labels, 0)
+    return binary_loss(lesions, labels)
 
 
 def distillation_loss(student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor]) -> Tensor:
     """Match the teacher's logits, and its maps most closely where either network sees something."""
     (logits, cells), (taught_logits, taught_cells) = student, teacher
+    taught_logits, taught_cells = (
+        _unless_lower(taught_logits, logits),
+        _unless_lower(taught_cells, cells),
+    )
     weights = torch.maximum(cells.detach(), taught_cells).sigmoid() + 0.05
     maps = (F.smooth_l1_loss(cells, taught_cells, reduction="none") * weights).sum() / weights.sum()
     return maps + 0.5 * F.smooth_l1_loss(logits, taught_logits)
+
+
+def _unless_lower(taught: Tensor, own: Tensor) -> Tensor:
+    """Where the teacher sees nothing, the student may see even less."""
+    return torch.where(taught < -3.5, torch.minimum(taught, own.detach()), taught)

@@ -91,6 +91,7 @@ class Head(nn.Module):
         classes = vocabulary.classes
         signs = torch.tensor([[m in c.signs for m in self.mapped] for c in classes.values()])
         own = torch.tensor([[m == name for m in self.mapped] for name in classes])
+        self.signs = nn.Buffer(signs, persistent=False)
         self.connected = nn.Buffer(signs | own.any(0), persistent=False)
         self.diagnosis_weight = nn.Parameter(own + signs * 0.1)
         self.diagnosis_bias = nn.Parameter(torch.zeros(len(classes)))
@@ -104,6 +105,11 @@ class Head(nn.Module):
         logits = torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)
         return logits, cells
 
+    def fc_weights(self) -> Tensor:
+        """A class's own map can make a sign redundant, but a sign never counts against it."""
+        weights = self.diagnosis_weight * self.connected
+        return torch.where(self.signs, weights.clamp(min=0.03), weights)
+
     def _diagnose(self, pooled: Tensor) -> Tensor:
         if self.design.diagnosis == "max":
             return pooled[:, None].masked_fill(~self.connected, -1e4).amax(2)
@@ -111,7 +117,7 @@ class Head(nn.Module):
             # The diagnosis would otherwise turn a lesion's map into a second map of its disease.
             split = self.first_lesion
             pooled = torch.cat([pooled[:, :split], pooled[:, split:].detach()], 1)
-        return F.linear(pooled, self.diagnosis_weight * self.connected, self.diagnosis_bias)
+        return F.linear(pooled, self.fc_weights(), self.diagnosis_bias)
 
 
 def pool(cells: Tensor, top_k: int) -> Tensor:

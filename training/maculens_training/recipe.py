@@ -45,6 +45,8 @@ class Schedule(Record):
     """Parameters whose name holds a match keep their pretrained values."""
     averaging: Share = 0.995
     smoothing: Share = 0.02
+    lesion_smoothing: Share = 0
+    """A network meets this by lifting the empty background of its lesion maps."""
     spread_k: PositiveInt | None = None
     """Also asks this many cells of a lesion's map to agree with the image's label."""
     compile: bool = False
@@ -71,6 +73,15 @@ class Crops(Record):
     weight: PositiveFloat = 1
 
 
+class Maps(Record):
+    """How the served maps differ from those that are pooled."""
+
+    halo: Share = 0
+    """The share of a map that is a blur of it, to cover a lesion's fainter edge."""
+    temperature: PositiveFloat = 1
+    """Divides the logits: overconfident ones round a faint lesion to zero in 8 bits."""
+
+
 class Assumption(Record):
     """Labels for the blanks of training rows whose `source_label` matches."""
 
@@ -82,7 +93,9 @@ class GateSettings(Record):
     examples: PositiveInt = 5000
     refused: Share = 0.01
     """The share of the validation images that may be called ungradable."""
-    distance_margin: PositiveFloat = 1.5
+    foreign_margin: NonNegativeFloat = 2
+    """Log-odds of "foreign" allowed beyond 99% of the validation images, for other devices."""
+    distance_margin: PositiveFloat = 1.6
     """How many times further out than 99% of the validation images a picture may lie."""
 
 
@@ -97,6 +110,7 @@ class Recipe(Record):
     schedule: Schedule
     augmentation: Augmentation = Augmentation()
     crops: Crops | None = None
+    maps: Maps = Maps()
     composites: Share = 0
     """The chance that a healthy photograph gets a few of another's masked lesions."""
     assumptions: tuple[Assumption, ...] = ()

@@ -164,7 +164,7 @@ class Relevance(nn.Module):
         """Logits have no natural zero, so maps count by probability, and cells by a softmax."""
         head = self.head
         _, cells = head(features, torch.ones(features.shape[:2]))
-        raising = target @ (head.diagnosis_weight * head.connected).clamp(min=0)
+        raising = target @ head.fc_weights().clamp(min=0)
         maps = raising * cells[0].amax(1).sigmoid()
         relevance = cells[0].softmax(1) * (maps / maps.sum()).T
         x, w = features[0].flatten(1).clamp(min=0), (head.maps.weight * head.readable).clamp(min=0)

@@ -12,7 +12,7 @@ from rich.progress import track
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit, log_softmax, logit
 
-from maculens.evaluation.labels import Case
+from maculens.evaluation.labels import Case, patient_weights
 from maculens.evaluation.statistics import rate
 from maculens.evaluation.truth import eye_groups
 from maculens.imaging.preparation import prepare
@@ -46,6 +46,7 @@ class Observations:
     logits: Scores
     """Images by passes by findings."""
     gate_scores: Scores
+    weights: Scores
 
 
 def observe(bundle: Bundle, cases: list[Case]) -> Observations:
@@ -55,7 +56,7 @@ def observe(bundle: Bundle, cases: list[Case]) -> Observations:
         logits.append(bundle.sample(encoded).logits)
         gate_scores.append(bundle.gate_scores(encoded))
     labels = np.array([case.labels for case in cases])
-    return Observations(labels, np.array(logits), np.array(gate_scores))
+    return Observations(labels, np.array(logits), np.array(gate_scores), patient_weights(cases))
 
 
 def calibrate(manifest: Manifest, seen: Observations, policy: Policy) -> Manifest:
@@ -93,21 +94,22 @@ def _fit_probabilities(manifest: Manifest, seen: Observations) -> Changes:
     changes: Changes = {}
     known = ~np.isnan(seen.labels[:, :rivals]).any(1)
     if rivals and known.sum() >= 2 * FEWEST:
+        weighted = (seen.labels[:, :rivals] * seen.weights[:, None])[known]
         scale, _ = _most_likely(
-            lambda scaled: (seen.labels[known, :rivals] * log_softmax(scaled, axis=1)).sum(),
-            logits[known, :rivals],
+            lambda scaled: (weighted * log_softmax(scaled, axis=1)).sum(), logits[known, :rivals]
         )
         changes |= {name: {"scale": scale} for name in names[:rivals]}
     for index, name in enumerate(names[rivals:], rivals):
         truth = seen.labels[:, index]
         if min((truth == 0).sum(), (truth == 1).sum()) >= FEWEST:
-            scale, bias = _platt(logits[~np.isnan(truth), index], truth[~np.isnan(truth)])
+            known = ~np.isnan(truth)
+            scale, bias = _platt(logits[known, index], truth[known], seen.weights[known])
             changes[name] = {"scale": scale, "bias": bias}
     return changes
 
 
-def _platt(logits: Scores, truth: Scores) -> tuple[float, float]:
-    return _most_likely(lambda scaled: log_expit((2 * truth - 1) * scaled).sum(), logits)
+def _platt(logits: Scores, truth: Scores, weights: Scores) -> tuple[float, float]:
+    return _most_likely(lambda scaled: weights @ log_expit((2 * truth - 1) * scaled), logits)
 
 
 def _most_likely(likelihood: Callable[[Scores], float], logits: Scores) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -54,6 +55,12 @@ def in_split(cases: list[Case], split: str) -> list[Case]:
     if chosen := [case for case in cases if case.split == split]:
         return chosen
     raise LabelError(f"The label table has no row whose split is {split}.")
+
+
+def patient_weights(cases: list[Case]) -> NDArray[np.float64]:
+    """1 for a patient's two eyes, and less for each of dozens of near-identical slices."""
+    images = Counter(case.patient for case in cases)
+    return np.array([min(2 / images[case.patient], 1) ** 0.5 for case in cases])
 
 
 def _rows(table: Path, vocabulary: Vocabulary) -> list[tuple[int, dict[str, str]]]:

@@ -128,7 +128,8 @@ def with_limits(
     """Set the limits from the served gate's scores of the validation images."""
     quality = max(np.quantile(scores[:, 1:-1].max(1), 1 - settings.refused), 0)
     distance = np.quantile(scores[:, -1], 0.99) + np.log(settings.distance_margin)
-    limits = [0, *[quality] * (len(checks) - 2), distance]
+    foreign = max(np.quantile(scores[:, 0], 0.99) + settings.foreign_margin, 0)
+    limits = [foreign, *[quality] * (len(checks) - 2), distance]
     return tuple(
         check.model_copy(update={"limit": round(float(limit), 4)})
         for check, limit in zip(checks, limits, strict=True)
