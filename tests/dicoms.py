@@ -1,6 +1,7 @@
 """Eye DICOM for tests."""
 
 import io
+import itertools
 import shutil
 import subprocess
 
@@ -11,6 +12,7 @@ from pydicom.encaps import encapsulate
 
 NAME = "Müller^Jürgen"
 STUDY = "1.2.826.0.1.3680043.8.498.1"
+_COUNTER = itertools.count(100_000)
 
 
 def dataset(pixels, *, bits=None, space=None, **elements):
@@ -24,13 +26,15 @@ def dataset(pixels, *, bits=None, space=None, **elements):
         if colour
         else uid.OphthalmicTomographyImageStorage
     )
-    made.StudyInstanceUID, made.SeriesInstanceUID = STUDY, uid.generate_uid()
+    made.StudyInstanceUID, made.SeriesInstanceUID = STUDY, f"{STUDY}.2.{next(_COUNTER)}"
     made.PatientName, made.PatientID, made.AccessionNumber = NAME, "P-4711", "A-0815"
     made.IssuerOfPatientID = "Klinik Süd"
     made.StudyID, made.StudyDate, made.StudyTime = "1", "20260102", "101500"
     made.set_pixel_data(
         pixels, space or ("RGB" if colour else "MONOCHROME2"), bits or 8 * pixels.itemsize
     )
+    # Random UIDs vary in length, which would move the bytes that seeded tests mutate.
+    made.SOPInstanceUID = f"{STUDY}.1.{next(_COUNTER)}"
     made.update(elements)
     return made
 

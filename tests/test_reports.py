@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from fhir.resources.R4B.bundle import Bundle
 from highdicom import sr
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from pydicom import dcmread
 
 from dicoms import NAME, STUDY, dicom, tool
@@ -131,3 +133,16 @@ def test_fhir_invents_no_patient(client):
     made, referral, amd, *_ = (entry.resource for entry in fhir(client, encoded(SICK)).entry)
     assert (made.subject, made.basedOn, referral.valueBoolean) == (None, None, True)
     assert (amd.code.coding[0].code, amd.valueCodeableConcept.text) == ("amd", "Present")
+
+
+@given(
+    st.sampled_from(["application/dicom", "application/fhir+json"]),
+    st.lists(st.tuples(st.integers(330, 760), st.integers(0, 255)), min_size=1, max_size=3),
+)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_a_mutated_header_gives_a_report_or_a_refusal(client, accept, changes):
+    mutated = bytearray(SOURCES["photograph"])
+    for at, value in changes:
+        mutated[at] = value
+    response = client.post("/v1/analyze", content=bytes(mutated), headers={"accept": accept})
+    assert response.status_code < 500

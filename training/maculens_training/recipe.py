@@ -91,6 +91,8 @@ class Assumption(Record):
 
 class GateSettings(Record):
     examples: PositiveInt = 5000
+    doubtful: re.Pattern[str] | None = None
+    """Images whose `source_label` holds a match are often unreadable, and are not learned from."""
     refused: Share = 0.01
     """The share of the validation images that may be called ungradable."""
     foreign_margin: NonNegativeFloat = 2

@@ -8,24 +8,15 @@ from pydicom.valuerep import STR_VR
 
 from maculens import __version__
 from maculens.errors import NoDicomReport
-from maculens.imaging.dicom.tags import MANUFACTURER
+from maculens.imaging.dicom.tags import ALWAYS_COPIED, COPIED_IF_PRESENT, MANUFACTURER, UIDS
 from maculens.pacs.wording import derived_id
 from maculens.results import Analysis
 
-_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
-_ALWAYS = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
-)
-_IF_PRESENT = (
-    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence"),
-    *("IssuerOfAccessionNumberSequence", "StudyDescription"),
-)
 UTF_8 = "ISO_IR 192"
 
 
 def check_reportable(header: Dataset | None) -> Dataset:
-    if header is None or not all(isinstance(header.get(k), str) and header.get(k) for k in _UIDS):
+    if header is None or not all(isinstance(header.get(k), str) and header.get(k) for k in UIDS):
         raise NoDicomReport(
             "A DICOM report needs a DICOM source with study, series and instance UIDs. "
             "Ask for JSON or FHIR."
@@ -36,8 +27,8 @@ def check_reportable(header: Dataset | None) -> Dataset:
 def anonymous_reference(header: Dataset) -> Dataset:
     """The source as highdicom is shown it. It rejects real faults, such as a sex of "U"."""
     reference = Dataset()
-    for keyword in (*_UIDS, "Rows", "Columns", *_ALWAYS):
-        setattr(reference, keyword, None if keyword in _ALWAYS else header.get(keyword))
+    for keyword in (*UIDS, "Rows", "Columns", *ALWAYS_COPIED):
+        setattr(reference, keyword, None if keyword in ALWAYS_COPIED else header.get(keyword))
     return reference
 
 
@@ -61,7 +52,7 @@ def naming(kind: str, series_number: int, analysis: Analysis, header: Dataset) -
 
 
 def copy_patient(result: Dataset, header: Dataset) -> Dataset:
-    for keyword in (*_ALWAYS, *_IF_PRESENT):
+    for keyword in (*ALWAYS_COPIED, *COPIED_IF_PRESENT):
         if keyword in header:
             setattr(result, keyword, _as_text(header[keyword]))
     return result

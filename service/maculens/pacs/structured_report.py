@@ -3,6 +3,7 @@
 from highdicom import sr
 from pydicom import Dataset
 
+from maculens.errors import NoDicomReport
 from maculens.imaging.dicom.tags import MANUFACTURER
 from maculens.inference.vocabulary import Vocabulary
 from maculens.pacs.identity import (
@@ -35,6 +36,8 @@ def structured_report(
     analysis: Analysis, header: Dataset | None, vocabulary: Vocabulary | None
 ) -> Dataset:
     header = check_reportable(header)
+    if analysis.status == "unsupported":
+        raise NoDicomReport(f"An unsupported picture gets no report. {analysis.detail}")
     names = naming("report", 9001, analysis, header)
     groups = [_summary(analysis, header, vocabulary)]
     for name, finding in analysis.findings.items():
@@ -58,7 +61,7 @@ def _summary(
     analysis: Analysis, header: Dataset, vocabulary: Vocabulary | None
 ) -> sr.MeasurementsAndQualitativeEvaluations:
     referral, diagnosis = analysis.referral, analysis.diagnosis
-    outcome = _INSUFFICIENT if analysis.status == "ungradable" else private(analysis.status)
+    outcome = _INSUFFICIENT
     if diagnosis:
         outcome = finding_concept(diagnosis.label, diagnosis.display, vocabulary)
     evaluations = [

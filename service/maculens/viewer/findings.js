@@ -31,7 +31,7 @@ function row([name, finding]) {
     html("td", { class: "answer" }, finding.uncertain ? "Uncertain" : answer,
       finding.uncertain && html("span", { class: "quiet" }, `called ${answer.toLowerCase()}`)),
     html("td", {}, percent(finding.probability),
-      html("span", { class: "quiet" }, finding.interval.map(percent).join(" to "))),
+      html("span", { class: "quiet" }, `${finding.interval.map((p) => Math.round(100 * p)).join("–")}%`)),
     html("td", {}, histogram(finding)),
   );
 }

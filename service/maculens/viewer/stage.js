@@ -3,8 +3,8 @@
 import { $, html, svg } from "./dom.js";
 import { findingsOf, percent, urgency } from "./verdict.js";
 
-// Bright on a retina, and apart under the common kinds of colour blindness. Peaks are named too.
-const COLOURS = ["#00e5ff", "#f0e442", "#3d7bff", "#ffffff", "#00d69a"];
+// None is a lesion's own red or yellow. They differ in lightness too, and each peak is named.
+const COLOURS = ["#00e5ff", "#3d5bff", "#00d67a", "#ffffff"];
 const MAGENTA = "#ff00ff";
 const stage = $("stage");
 let entry, layers, view, explain;
@@ -13,11 +13,11 @@ export function showPicture(shown, requestExplanation) {
   [entry, explain] = [shown, requestExplanation];
   const { result } = entry;
   const mapped = Object.entries(findingsOf(result)).filter(([name, f]) => f.map && name !== "normal");
-  const lesionSeen = mapped.some(([name, f]) => f.present && name in result.lesions);
+  // Present lesions come first. Only one starts switched on, since several would hide the retina.
+  const rank = ([name, f]) => f.present * (1 + (name in result.lesions));
   layers = mapped
-    .map(([name, f]) => ({ ...f, on: f.present && (name in result.lesions || !lesionSeen) }))
-    .sort((a, b) => b.on - a.on)
-    .map((layer, index) => ({ ...layer, colour: COLOURS[index % COLOURS.length] }));
+    .sort((a, b) => rank(b) - rank(a))
+    .map(([, f], index) => ({ ...f, on: f.present && index === 0, colour: COLOURS[index % COLOURS.length] }));
   layers.unshift({ display: "Deep Taylor: the pixels behind the diagnosis", colour: MAGENTA, map: result.explanation });
   $("layers").hidden = !result.diagnosis;
   $("layers").replaceChildren(html("legend", {}, "Maps"), ...layers.map(toggle));

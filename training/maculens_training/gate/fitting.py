@@ -23,6 +23,12 @@ from maculens_training.recipe import GateSettings, Recipe
 READABLE, FOREIGN = 0, 1  # the defects follow
 _NOT_A_RETINA = "This is not a picture that the model knows. Send one {}, with nothing around it."
 _KINDS = {"fundus": "colour fundus photograph of the macula", "oct": "upright macular OCT B-scan"}
+_SWAPPED = Check(
+    cause="colours",
+    status="unsupported",
+    detail="No retina is this blue. If it is a fundus photograph, the export swapped red and blue.",
+    limit=0,
+)
 
 
 class Examples(NamedTuple):
@@ -31,10 +37,12 @@ class Examples(NamedTuple):
 
 
 class Gate(nn.Module):
-    """A summary to the log-odds of each cause against "readable", then the log of the distance."""
+    """A summary to scores: each cause's log-odds against "readable", the log of the distance from
+    the familiar, and for colour how far blue outweighs red, which it does in no retina."""
 
-    def __init__(self, examples: Examples, causes: int) -> None:
+    def __init__(self, examples: Examples, causes: int, *, colour: bool) -> None:
         super().__init__()
+        self.colour = colour
         readable = examples.summaries[examples.causes == READABLE]
         self.mean = nn.Buffer(readable.mean(0))
         self.spread = nn.Buffer(readable.std(0) + 1e-4)
@@ -53,11 +61,17 @@ class Gate(nn.Module):
     def forward(self, summary: Tensor) -> Tensor:
         logits = self.logits(summary)
         distance = (((summary - self.mean) / self.spread) @ self.whiten).square().mean(1, True)
-        return torch.cat([logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2], 1)
+        scores = [logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2]
+        if self.colour:  # scaled to outweigh the other scores, and so to name the cause
+            red, _, blue = summary[:, :3].split(1, 1)
+            scores.append(50 * (blue - red) / (blue + red + 0.05))
+        return torch.cat(scores, 1)
 
 
 def make_examples(encoder: Encoder, cases: list[Case], recipe: Recipe, count: int) -> Examples:
     rng = np.random.default_rng(recipe.schedule.seed)
+    if recipe.gate and (doubtful := recipe.gate.doubtful):
+        cases = [case for case in cases if not doubtful.search(case.source_label)]
     defects = len(DEFECTS[recipe.modality])
     causes = rng.choice(2 + defects, count, p=[0.45, 0.25, *[0.3 / defects] * defects])
     summaries = [
@@ -95,7 +109,9 @@ def _summarise(encoder: Encoder, pixels: Pixels) -> Tensor:
 
 def fit_gate(examples: Examples, recipe: Recipe) -> Gate:
     torch.manual_seed(recipe.schedule.seed)
-    gate = Gate(examples, 2 + len(DEFECTS[recipe.modality]))
+    gate = Gate(
+        examples, 2 + len(DEFECTS[recipe.modality]), colour=recipe.preprocessing.mode == "RGB"
+    )
     optimiser = torch.optim.AdamW(gate.parameters(), 2e-3, weight_decay=0.5)
     steps = 1500
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
@@ -119,6 +135,7 @@ def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
             for cause, defect in DEFECTS[recipe.modality].items()
         ),
         Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
+        *([_SWAPPED] if recipe.preprocessing.mode == "RGB" else []),
     )
 
 
@@ -126,11 +143,14 @@ def with_limits(
     checks: tuple[Check, ...], scores: Scores, settings: GateSettings
 ) -> tuple[Check, ...]:
     """Set the limits from the served gate's scores of the validation images."""
-    quality = max(np.quantile(scores[:, 1:-1].max(1), 1 - settings.refused), 0)
-    distance = np.quantile(scores[:, -1], 0.99) + np.log(settings.distance_margin)
-    foreign = max(np.quantile(scores[:, 0], 0.99) + settings.foreign_margin, 0)
-    limits = [foreign, *[quality] * (len(checks) - 2), distance]
+    column = {check.cause: scores[:, index] for index, check in enumerate(checks)}
+    defects = [check.cause for check in checks if check.status == "ungradable"]
+    worst = np.max([column[cause] for cause in defects], axis=0)
+    limits = dict.fromkeys(defects, max(np.quantile(worst, 1 - settings.refused), 0)) | {
+        "foreign": max(np.quantile(column["foreign"], 0.99) + settings.foreign_margin, 0),
+        "unfamiliar": np.quantile(column["unfamiliar"], 0.99) + np.log(settings.distance_margin),
+    }
     return tuple(
-        check.model_copy(update={"limit": round(float(limit), 4)})
-        for check, limit in zip(checks, limits, strict=True)
+        check.model_copy(update={"limit": round(float(limits.get(check.cause, check.limit)), 4)})
+        for check in checks
     )

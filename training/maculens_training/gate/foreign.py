@@ -43,7 +43,7 @@ def _misassembled(retina: Image.Image, rng: Generator) -> Image.Image:
         return page
     if retina.mode == "L":
         return retina.rotate(rng.uniform(70, 290), Image.Resampling.BILINEAR)
-    order = [(2, 1, 0), (2, 1, 0), (1, 0, 2), (1, 2, 0), (2, 0, 1), (0, 0, 2)][rng.integers(6)]
+    order = [(1, 0, 2), (2, 0, 1), (0, 0, 2), (0, 2, 0)][rng.integers(4)]
     return Image.merge("RGB", [retina.getchannel(channel) for channel in order])
 
 

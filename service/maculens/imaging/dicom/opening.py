@@ -66,6 +66,7 @@ def open_dicom(data: bytes, limits: Limits) -> Source:
             raise OwnResult(
                 "This object is a Maculens result. Send the image that it was made from."
             )
+        tags.parse_identity(header)
         start, vr = _find_pixels(header, stream)
         width, height = int(header.Columns), int(header.Rows)
         count = int(header.get("NumberOfFrames") or 1)

@@ -6,6 +6,16 @@ from typing import Literal
 from pydicom import Dataset, uid
 
 MANUFACTURER = "Maculens"
+# What results take from their source.
+UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
+ALWAYS_COPIED = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
+    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+)
+COPIED_IF_PRESENT = (
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence"),
+    *("IssuerOfAccessionNumberSequence", "StudyDescription"),
+)
 _PHOTOGRAPHY = (
     uid.OphthalmicPhotography8BitImageStorage,
     uid.OphthalmicPhotography16BitImageStorage,
@@ -37,6 +47,12 @@ _OTHER_ANATOMY = {
     "the lens": ("78076003", "T-AA700"),
     "the sclera": ("18619003", "T-AA110"),
 }
+
+
+def parse_identity(header: Dataset) -> None:
+    """pydicom parses an element on first use, which for these would be after the analysis."""
+    for keyword in (*UIDS, *ALWAYS_COPIED, *COPIED_IF_PRESENT):
+        header.get(keyword)
 
 
 def is_own_result(header: Dataset) -> bool:

@@ -1,0 +1,138 @@
+"""The models in models/, on scikit-image's CC0 photograph and on the real images in ../shared."""
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from pydicom import uid
+
+from dicoms import dicom, encapsulated
+from generated import deep, encoded, tiff
+from maculens.errors import RequestError
+from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.statistics import auc
+from maculens.imaging.decoding import open_source
+
+RETINA = Image.fromarray(skimage.data.retina())
+
+
+def probabilities(analysis):
+    assert analysis.status == "ok"
+    return {name: finding.probability for name, finding in analysis.findings.items()}
+
+
+def cases_of(shipped, shared, modality, source):
+    vocabulary = shipped.bundles[modality].manifest.vocabulary
+    cases = read_cases(shared / "data" / modality / "labels.csv", vocabulary)
+    return [case for case in in_split(cases, "test") if case.source == source]
+
+
+def test_a_healthy_eye_from_another_camera_is_normal(shipped):
+    analysis = shipped.analyze(encoded(RETINA, "JPEG", quality=95), explain=True)
+    assert (analysis.modality, analysis.diagnosis.label) == ("fundus", "normal")
+    assert analysis.explanation.box == analysis.classes["amd"].map.box
+    assert any(f.interval[1] - f.interval[0] > 0.01 for f in analysis.findings.values())
+
+
+def test_each_bundle_is_small_and_has_its_card(repository):
+    for name in ("fundus", "oct"):
+        folder = repository / "models" / name
+        assert sum(path.stat().st_size for path in folder.iterdir()) < 25e6
+        assert "Not a medical device" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [
+        (lambda image: Image.merge("RGB", image.split()[::-1]), "unsupported"),
+        (lambda image: image.convert("L"), "unsupported"),
+        (ImageOps.invert, "unsupported"),
+        (lambda image: ImageEnhance.Brightness(image).enhance(0.05), "ungradable"),
+        (lambda image: image.filter(ImageFilter.GaussianBlur(30)), "ungradable"),
+    ],
+    ids=["red_and_blue_swapped", "grey", "negative", "dark", "blurred"],
+)
+def test_a_spoiled_photograph_gets_no_diagnosis(shipped, spoil, status):
+    assert shipped.analyze(encoded(spoil(RETINA), "JPEG")).status == status
+
+
+def test_no_unsupported_sample_gets_a_diagnosis(shipped, shared):
+    paths = sorted((shared / "samples" / "unsupported").iterdir())
+    assert {path.name: shipped.analyze(path).status for path in paths} == dict.fromkeys(
+        (path.name for path in paths), "unsupported"
+    )
+
+
+def test_most_unreadable_photographs_get_no_diagnosis(shipped, shared):
+    analyses = [*map(shipped.analyze, (shared / "samples" / "ungradable").iterdir())]
+    assert np.mean([analysis.status == "ungradable" for analysis in analyses]) >= 0.75
+
+
+def test_each_dicom_sample_decodes_and_gets_no_diagnosis(shipped, shared):
+    refused = {}
+    for path in (shared / "samples" / "dicom").iterdir():
+        try:
+            source = open_source(path.read_bytes())
+            assert len(list(source.frames())) == source.count
+            assert shipped.analyze(path).diagnosis is None, path.name
+        except RequestError as error:
+            refused[path.name] = error.code
+    assert refused == {"rtplan.dcm": "no_pixels", "test-SR.dcm": "no_pixels"}
+
+
+def test_the_floors_hold_through_http(shipped, shared, make_client):
+    client = make_client(models=None)
+
+    def classes(case):
+        return client.post("/v1/analyze?maps=none", content=case.image.read_bytes()).json()[
+            "classes"
+        ]
+
+    odir = [c for c in cases_of(shipped, shared, "fundus", "odir") if not np.isnan(c.labels[0])]
+    truth = np.array([case.labels[0] == 1 for case in odir])
+    scores = [classes(c).get("amd", {"probability": 1 - c.labels[0]})["probability"] for c in odir]
+    assert auc(truth, np.array(scores)) >= 0.92
+    octid = cases_of(shipped, shared, "oct", "octid")
+    right = [[f["present"] for f in classes(c).values()] == list(c.labels[:6] == 1) for c in octid]
+    assert np.mean(right) >= 0.92
+
+
+@pytest.mark.parametrize("name", ["idrid_seg_55.jpg", "odir_102_left.jpg", "octid_mh1.jpeg"])
+def test_another_encoding_gives_the_same_probabilities(shipped, shared, name):
+    path = shared / "samples" / "full_size" / name
+    with Image.open(path) as image:
+        image.load()
+    pixels, j2k = np.asarray(image), encoded(image, "JPEG2000", no_jp2=True)
+    twins = [
+        encoded(image.convert("RGBA"), compress_level=1),
+        tiff(deep(image, 12)),
+        dicom(pixels, SOPClassUID=uid.SecondaryCaptureImageStorage),
+        encapsulated(
+            pixels, uid.JPEG2000Lossless, [j2k], SOPClassUID=uid.SecondaryCaptureImageStorage
+        ),
+    ]
+    expected = probabilities(shipped.analyze(path))
+    for twin in twins:
+        assert probabilities(shipped.analyze(twin)) == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["idrid_seg_55.jpg", "odir_102_left.jpg", "octid_mh1.jpeg"])
+def test_size_and_margin_change_no_decision(shipped, shared, name):
+    with Image.open(shared / "samples" / "full_size" / name) as image:
+        versions = [ImageOps.contain(image, (side, side)) for side in (600, 1200, 4000)]
+    versions.append(ImageOps.expand(versions[1], 700))
+    analyses = [shipped.analyze(encoded(version, "JPEG", quality=95)) for version in versions]
+    assert len({(a.diagnosis.label, a.referral.required) for a in analyses}) == 1
+
+
+def test_the_furniture_of_an_oct_export_changes_no_diagnosis(shipped, shared):
+    with Image.open(shared / "samples" / "full_size" / "octid_mh1.jpeg") as image:
+        scan = image.convert("L")
+    barred = scan.copy()
+    ImageDraw.Draw(barred).line([(640, 400), (640, 470), (720, 470)], 255, 4)
+    beside = ImageOps.expand(scan, (scan.height, 0, 0, 0))
+    beside.paste(RETINA.convert("L").resize((scan.height, scan.height)))
+    for export in (scan.rotate(5, Image.Resampling.BILINEAR, fillcolor=255), barred):
+        assert shipped.analyze(encoded(export)).diagnosis.label == "macular_hole"
+    diagnosis = shipped.analyze(encoded(beside)).diagnosis
+    assert diagnosis is None or diagnosis.label == "macular_hole"
