@@ -182,5 +182,7 @@ def _by_risk(
         | {"risk": risk, "enough_cases": bool(risk * (groups[group].sum() + 1) >= 1)}
         for group, risk in risks.items()
     }
-    needed = np.clip(1 - expit(limit + prior) + 1e-4, policy.confidence, 1)
+    # Where most validation eyes are abnormal, few healthy ones ever reach the usual confidence.
+    floor = policy.confidence if vocabulary.exclusive else 0.5
+    needed = np.clip(1 - expit(limit + prior) + 1e-4, floor, 1)
     return {names[i]: {answer: float(v)} for i, v in zip(watched, needed, strict=True)}, record

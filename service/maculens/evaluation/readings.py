@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageFilter
 from rich.progress import track
+from scipy.ndimage import binary_erosion, binary_fill_holes
 
 from maculens.analyzer import Analyzer
 from maculens.evaluation.labels import Case
@@ -40,12 +41,11 @@ def read_all(analyzer: Analyzer, bundle: Bundle, cases: list[Case]) -> list[Read
 
 def hide_retina(pixels: Pixels, modality: Modality) -> Pixels:
     """Leave only what should say nothing of disease: the border, symbols and background noise."""
-    height, width, _ = pixels.shape
+    width = pixels.shape[1]
     hidden = pixels.copy()
     if modality == "fundus":
-        y, x = np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
-        inside = np.hypot(x, y) < 0.94
-        hidden[inside] = pixels[inside].mean(0)
+        inside = binary_erosion(binary_fill_holes(pixels[..., 0] > 16), iterations=3)
+        hidden[inside] = pixels[inside].sum(0) / max(inside.sum(), 1)
         return hidden
     # Thin symbols vanish in the blur; the retina and the choroid under it stay bright.
     smooth = np.asarray(Image.fromarray(pixels[..., 0]).filter(ImageFilter.GaussianBlur(6)))
