@@ -40,8 +40,13 @@ def _veil(image: Image.Image, opacity: Image.Image, colour: tuple[int, ...]) -> 
 
 
 def _dark(image: Image.Image, rng: Generator) -> Image.Image:
-    gain = min(rng.uniform(2, 11) / max(np.asarray(image.convert("L")).mean(), 1), 0.25)
-    return image.point(lambda level: level * gain)
+    # A camera's tone curve crushes the green that holds the detail, and leaves a red glow.
+    crushed = _blur(image, rng.uniform(0, 0.007)).point(
+        [*range(256)]
+        + [round(level * share) for share in rng.uniform(0.15, 1, 2) for level in range(256)]
+    )
+    gain = min(rng.uniform(2, 17) / max(np.asarray(crushed.convert("L")).mean(), 1), 0.45)
+    return crushed.point(lambda level: level * gain)
 
 
 def _blurred_photograph(image: Image.Image, rng: Generator) -> Image.Image:

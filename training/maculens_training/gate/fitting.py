@@ -23,11 +23,19 @@ from maculens_training.recipe import GateSettings, Recipe
 READABLE, FOREIGN = 0, 1  # the defects follow
 _NOT_A_RETINA = "This is not a picture that the model knows. Send one {}, with nothing around it."
 _KINDS = {"fundus": "colour fundus photograph of the macula", "oct": "upright macular OCT B-scan"}
-_SWAPPED = Check(
-    cause="colours",
-    status="unsupported",
-    detail="No retina is this blue. If it is a fundus photograph, the export swapped red and blue.",
-    limit=0,
+_COLOUR_CHECKS = (
+    Check(
+        cause="colours",
+        status="unsupported",
+        detail="No retina is this blue. If it is a fundus photograph, the export swapped red and blue.",
+        limit=0,
+    ),
+    Check(
+        cause="false_colour",
+        status="unsupported",
+        detail="It has the colours of a red and green laser image, such as an ultra-widefield one.",
+        limit=0,
+    ),
 )
 
 
@@ -38,7 +46,7 @@ class Examples(NamedTuple):
 
 class Gate(nn.Module):
     """A summary to scores: each cause's log-odds against "readable", the log of the distance from
-    the familiar, and for colour how far blue outweighs red, which it does in no retina."""
+    the familiar, and for colour two balances that no white-light photograph of a retina has."""
 
     def __init__(self, examples: Examples, causes: int, *, colour: bool) -> None:
         super().__init__()
@@ -63,8 +71,9 @@ class Gate(nn.Module):
         distance = (((summary - self.mean) / self.spread) @ self.whiten).square().mean(1, True)
         scores = [logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2]
         if self.colour:  # scaled to outweigh the other scores, and so to name the cause
-            red, _, blue = summary[:, :3].split(1, 1)
+            red, green, blue = summary[:, :3].split(1, 1)
             scores.append(50 * (blue - red) / (blue + red + 0.05))
+            scores.append(50 * (green - blue) / (red + 0.005))
         return torch.cat(scores, 1)
 
 
@@ -135,7 +144,7 @@ def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
             for cause, defect in DEFECTS[recipe.modality].items()
         ),
         Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
-        *([_SWAPPED] if recipe.preprocessing.mode == "RGB" else []),
+        *(_COLOUR_CHECKS if recipe.preprocessing.mode == "RGB" else []),
     )
 
 
@@ -150,6 +159,8 @@ def with_limits(
         "foreign": max(np.quantile(column["foreign"], 0.99) + settings.foreign_margin, 0),
         "unfamiliar": np.quantile(column["unfamiliar"], 0.99) + np.log(settings.distance_margin),
     }
+    if "false_colour" in column:
+        limits["false_colour"] = 1.1 * np.quantile(column["false_colour"], 0.99)
     return tuple(
         check.model_copy(update={"limit": round(float(limits.get(check.cause, check.limit)), 4)})
         for check in checks
