@@ -89,7 +89,7 @@ def main(photograph: Path, b_scan: Path) -> None:
                 start = time.perf_counter()
                 reply = server.call(path, body, **headers)
                 times.append(time.perf_counter() - start)
-            if b'"diagnosis":null' in reply:
+            if b'"status":"un' in reply:
                 raise RuntimeError(f"{name} was refused, which is quicker than an answer")
             print(f"| {name} | {len(body) / 1e6:.1f} | {statistics.median(times[1:]) * 1000:.0f} |")
 

@@ -107,7 +107,13 @@ def decode_jpeg_2000(data: bytes, short_side: int) -> Picture:
     while any(0 < side % 2**halvings < 2**halvings / 2 for side in (width, height)):
         halvings -= 1
     image.reduce = halvings
-    image.load()
+    try:
+        image.load()
+    except OSError:  # Pillow reads tile by tile, which fails on the tiled streams of GDCM
+        import imagecodecs
+
+        whole = Image.fromarray(eight_bit(imagecodecs.jpeg2k_decode(data)))
+        return Picture(_upright(whole), width, height)
     image.reduce = 0  # the setting hides the method of the same name, which resize calls
     enlarge = partial(decode_jpeg_2000, data) if halvings else None
     return Picture(_upright(image), width, height, enlarge)

@@ -48,7 +48,7 @@ class Runtime:
         options = self._ort.SessionOptions()
         options.intra_op_num_threads = self._threads if heavy else 1
         # A spinning pool takes the cores from the other requests' decoding.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 3
         # TF32 would move probabilities away from those that the thresholds were fitted on.
         providers = [(_CUDA, {"use_tf32": 0}), _CPU] if self._try_cuda else [_CPU]
