@@ -18,7 +18,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 
 bench: $(SERVE)/installed
-	$(SERVE)/bin/python benchmarks/overhead.py $(IMAGES)
+	$(SERVE)/bin/python benchmarks/overhead.py $(or $(IMAGES),$(error set IMAGES to a folder of JPEGs))
 
 openapi: $(SERVE)/installed
 	$(SERVE)/bin/maculens openapi > openapi/openapi.json

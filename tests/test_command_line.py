@@ -17,6 +17,8 @@ SICK = encoded(fundus(spot=(0.31, 0.69)))
 def run(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "deep").mkdir()
+    (tmp_path / ".trash").mkdir()
+    (tmp_path / ".trash" / "old.png").write_bytes(SICK)
     files = {
         "=1+1.png": SICK,
         "broken.jpg": b"text",

@@ -26,9 +26,7 @@ Models = Annotated[
 DeviceFlag = Annotated[Device, typer.Option(envvar="MACULENS_DEVICE")]
 Labels = Annotated[Path, typer.Option(help="The label table, a CSV file.")]
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
-# The extra that brings each package which the service itself does without.
-_EXTRAS = dict.fromkeys(("torch", "timm", "onnx", "onnxscript"), "train")
-_EXTRAS |= dict.fromkeys(("sklearn", "scipy", "matplotlib", "jinja2"), "reports")
+_OPTIONAL = ("torch", "timm", "onnx", "onnxscript", "sklearn", "scipy", "matplotlib", "jinja2")
 
 
 @app.command()
@@ -156,6 +154,7 @@ def main() -> None:
     except ValidationError as error:
         sys.exit(f"maculens: {error.title}: {describe(error.errors())}")
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        if error.name not in _OPTIONAL:
             raise
-        sys.exit(f"maculens: {error.name} is missing. Install the '{_EXTRAS[error.name]}' extra.")
+        extras = "the 'train' extra to train, or 'reports' to evaluate"
+        sys.exit(f"maculens: {error.name} is missing. Install {extras}.")

@@ -40,10 +40,15 @@ def find_images(paths: list[Path], excluded: Path | None) -> list[Path]:
     """The named files, and those below the named folders that are images by name or by content."""
     found: list[Path] = []
     for path in paths:
-        below = (p for p in sorted(path.rglob("[!.]*")) if p.is_file() and _is_image(p))
+        visible = (p for p in sorted(path.rglob("*")) if not _is_hidden(p.relative_to(path)))
+        below = (p for p in visible if p.is_file() and _is_image(p))
         found += below if path.is_dir() else [path]
     skipped = excluded.resolve() if excluded else None
     return [path for path in dict.fromkeys(found) if not _is_overlay(path, skipped)]
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
 def _is_overlay(path: Path, folder: Path | None) -> bool:
