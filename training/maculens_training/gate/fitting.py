@@ -27,7 +27,8 @@ _COLOUR_CHECKS = (
     Check(
         cause="colours",
         status="unsupported",
-        detail="No retina is this blue. If it is a fundus photograph, the export swapped red and blue.",
+        detail="No retina is this blue. "
+        "If it is a fundus photograph, the export swapped red and blue.",
         limit=0,
     ),
     Check(
