@@ -156,12 +156,14 @@ def with_limits(
     column = {check.cause: scores[:, index] for index, check in enumerate(checks)}
     defects = [check.cause for check in checks if check.status == "ungradable"]
     worst = np.max([column[cause] for cause in defects], axis=0)
-    limits = dict.fromkeys(defects, max(np.quantile(worst, 1 - settings.refused), 0)) | {
-        "foreign": max(np.quantile(column["foreign"], 0.99) + settings.foreign_margin, 0),
+    limits: dict[str, float] = dict.fromkeys(
+        defects, max(float(np.quantile(worst, 1 - settings.refused)), 0)
+    ) | {
+        "foreign": max(float(np.quantile(column["foreign"], 0.99)) + settings.foreign_margin, 0),
         "unfamiliar": np.quantile(column["unfamiliar"], 0.99) + np.log(settings.distance_margin),
     }
     if "false_colour" in column:
-        limits["false_colour"] = 1.1 * np.quantile(column["false_colour"], 0.99)
+        limits["false_colour"] = 1.1 * float(np.quantile(column["false_colour"], 0.99))
     return tuple(
         check.model_copy(update={"limit": round(float(limits.get(check.cause, check.limit)), 4)})
         for check in checks
