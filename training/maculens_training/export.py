@@ -19,7 +19,7 @@ from maculens.inference.sampling import dropout_masks, sigmoid
 from maculens_training.gate.fitting import Gate, unfitted_checks
 from maculens_training.graphs import to_onnx
 from maculens_training.network import Encoder, Head, Network
-from maculens_training.recipe import Maps, Recipe
+from maculens_training.recipe import LEARNING, Maps, Recipe
 from maculens_training.relevance import Relevance, UnknownLayer
 
 TOLERANCE = 1e-3
@@ -86,18 +86,7 @@ def export_graphs(network: Network, gate: Gate | None, recipe: Recipe, folder: P
         gate=unfitted_checks(recipe) if gate else (),
         checksums={name: hashlib.sha256(graph).hexdigest() for name, graph in graphs.items()},
         sources=recipe.sources,
-        training=recipe.model_dump(
-            mode="json",
-            include={
-                "network",
-                "schedule",
-                "augmentation",
-                "crops",
-                "composites",
-                "maps",
-                "assumptions",
-            },
-        ),
+        training=recipe.model_dump(mode="json", include=LEARNING - {"preprocessing"} | {"maps"}),
     )
 
 

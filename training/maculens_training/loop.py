@@ -17,18 +17,7 @@ from maculens.evaluation.labels import Case
 from maculens_training.batches import Batch, Batches
 from maculens_training.loss import crop_loss, distillation_loss, image_loss
 from maculens_training.network import Network
-from maculens_training.recipe import Recipe
-
-# The parts of a recipe that shape the weights. The rest may change between two runs of a folder.
-_LEARNING = {
-    "preprocessing",
-    "network",
-    "schedule",
-    "augmentation",
-    "crops",
-    "composites",
-    "assumptions",
-}
+from maculens_training.recipe import LEARNING, Recipe
 
 
 def fit(
@@ -57,7 +46,7 @@ def fit(
     parts: dict[str, Any] = {"network": network, "average": average, "optimiser": optimiser}
     batches = Batches(cases, recipe)
     identity = {
-        "recipe": recipe.model_dump(mode="json", include=_LEARNING),
+        "recipe": recipe.model_dump(mode="json", include=LEARNING),
         "findings": list(recipe.vocabulary.findings),
         "images": len(cases),
     }

@@ -14,6 +14,16 @@ from maculens.inference.manifest import Source
 from maculens.inference.vocabulary import Modality, Name, Record, Vocabulary
 
 SHIPPED = Path(__file__).parent / "recipes"
+# The parts of a recipe that shape the weights. The rest may change between two runs of a folder.
+LEARNING = {
+    "preprocessing",
+    "network",
+    "schedule",
+    "augmentation",
+    "crops",
+    "composites",
+    "assumptions",
+}
 Share = Annotated[float, Field(ge=0, le=1)]
 
 

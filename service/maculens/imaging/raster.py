@@ -15,6 +15,7 @@ from maculens.imaging.source import Limits, Picture, Source
 
 # The short side that a JPEG is first decoded to: enough to route it, and for most models.
 FIRST_SIDE = 448
+CODESTREAM = b"\xff\x4f\xff\x51"  # how a JPEG 2000 stream begins
 _NEW_SUBFILE_TYPE = 254
 
 
@@ -101,7 +102,7 @@ def decode_jpeg_2000(data: bytes, short_side: int) -> Picture:
     """Leave out the finest wavelet levels, which take nearly all of the time."""
     image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data))
     width, height = image.size
-    levels = data[data.index(b"\xff\x52", data.index(b"\xff\x4f\xff\x51")) + 9]  # 15444-1 A.6.1
+    levels = data[data.index(b"\xff\x52", data.index(CODESTREAM)) + 9]  # 15444-1 A.6.1
     halvings = min(max(min(width, height) // short_side, 1).bit_length() - 1, levels)
     # Pillow rounds the reduced size to the nearest and OpenJPEG upwards; it fails if they differ.
     while any(0 < side % 2**halvings < 2**halvings / 2 for side in (width, height)):

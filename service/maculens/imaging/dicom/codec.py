@@ -9,6 +9,8 @@ from pydicom import uid
 from pydicom.pixels import get_decoder
 from pydicom.pixels.decoders.base import DecodeRunner
 
+from maculens.imaging.raster import CODESTREAM
+
 NAME = "maculens"
 SYNTAXES = (
     *(uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1),
@@ -16,7 +18,6 @@ SYNTAXES = (
     *(uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K),
 )
 DECODER_DEPENDENCIES = dict.fromkeys(SYNTAXES, ("imagecodecs",))
-_CODESTREAM = b"\xff\x4f\xff\x51"
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)
 
 
@@ -30,12 +31,12 @@ def checked(stream: bytes, shape: tuple[int, int, int]) -> bytes:
     if _claimed_shape(stream) != shape or not ended:
         raise ValueError("the stream is cut short, or is not what the header describes")
     # DICOM allows no JP2 wrapper, but some writers add one, with boxes that are wrong.
-    return stream if stream.startswith(b"\xff\xd8") else stream[stream.index(_CODESTREAM) :]
+    return stream if stream.startswith(b"\xff\xd8") else stream[stream.index(CODESTREAM) :]
 
 
 def _claimed_shape(stream: bytes) -> tuple[int, ...]:
     if not stream.startswith(b"\xff\xd8"):
-        start = stream.index(_CODESTREAM)  # ISO 15444-1 A.5.1
+        start = stream.index(CODESTREAM)  # ISO 15444-1 A.5.1
         right, bottom, left, top, samples = struct.unpack_from(">4I16xH", stream, start + 8)
         return bottom - top, right - left, samples
     at = 2
