@@ -64,7 +64,7 @@ def test_no_unsupported_sample_gets_a_diagnosis(shipped, shared):
 
 def test_most_unreadable_photographs_get_no_diagnosis(shipped, shared):
     analyses = [*map(shipped.analyze, (shared / "samples" / "ungradable").iterdir())]
-    assert np.mean([analysis.status == "ungradable" for analysis in analyses]) > 0.5
+    assert sum(analysis.status == "ungradable" for analysis in analyses) >= 5  # of 7
 
 
 def test_each_dicom_sample_decodes_and_gets_no_diagnosis(shipped, shared):
