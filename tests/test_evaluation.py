@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,10 +7,12 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from generated import volume
-from handmade import manifest_of
+from handmade import CHECKS, manifest_of
 from maculens.evaluation import statistics
-from maculens.evaluation.calibration import Observations, Policy, calibrate
+from maculens.evaluation.calibration import calibrate
+from maculens.evaluation.observations import Observations
 from maculens.evaluation.report import evaluate_bundle
+from maculens.evaluation.thresholds import Policy
 from maculens.inference.decisions import decide_findings, refer
 from maculens.inference.manifest import Manifest
 from maculens.inference.sampling import to_probabilities
@@ -22,7 +26,7 @@ def overconfident(modality, count=3000):
     if modality == "oct":
         labels[:, :3] = np.eye(3)[(honest[:, :3] + rng.gumbel(size=(count, 3))).argmax(1)]
     return Manifest(**manifest_of(modality)), Observations(
-        labels, 3 * honest[:, None], np.zeros(0), np.ones(count)
+        labels, 3 * honest[:, None], np.full((count, len(CHECKS)), -99), np.ones(count)
     )
 
 
@@ -49,6 +53,27 @@ def test_the_risk_rule_clears_as_many_as_the_risk_allows(modality):
 def test_too_few_cases_for_the_risk_are_recorded():
     fitted = calibrate(*overconfident("fundus", 40), Policy())
     assert not fitted.calibration["cleared"]["disease"]["enough_cases"]
+    assert "it takes 99" in " ".join(fitted.calibration["cautions"])
+
+
+@pytest.mark.parametrize("modality", ["fundus", "oct"])
+def test_too_few_cases_never_make_clearing_easier(modality):
+    manifest, seen = overconfident(modality)
+    strict = calibrate(manifest, seen, Policy(disease_cleared=0.002))
+    again = calibrate(strict, overconfident(modality, 60)[1], Policy())
+    before, after = (
+        sum(not refer(f, m.vocabulary).required for f in answers(m, seen)) for m in (strict, again)
+    )
+    assert 0 < after <= 1.1 * before
+
+
+def test_a_finding_with_no_labels_keeps_its_thresholds():
+    manifest, seen = overconfident("fundus")
+    old = calibrate(manifest, seen, Policy(confidence=0.9, specificity={"dr": 0.8}))
+    seen.labels[:, 1] = seen.labels[:, 3] = np.nan
+    new = calibrate(old, replace(seen, logits=seen.logits / 2), Policy())
+    same = [new.thresholds[name] == old.thresholds[name] for name in old.thresholds]
+    assert same == [False, True, False, True]
 
 
 def test_the_percentile_rule_flags_a_tenth_of_each_class():

@@ -1,7 +1,10 @@
 """A small network is trained on drawn pictures, exported and served."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tomllib
 from dataclasses import replace
 
@@ -15,17 +18,22 @@ from generated import RECIPE, encoded, fundus, write_table
 from maculens import Analyzer
 from maculens.cli import app
 from maculens.errors import TrainingError
-from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.cases import in_split
+from maculens.evaluation.labels import read_cases
 from maculens.imaging.preparation import prepare
 from maculens.inference.maps import read_levels
 from maculens_training import loop
+from maculens_training.augmentation import augment
 from maculens_training.batches import Batches
+from maculens_training.distillation import tiled_cells
 from maculens_training.export import check_agreement
+from maculens_training.inheritance import read_network
 from maculens_training.loss import image_loss
 from maculens_training.network import Network
 from maculens_training.pipeline import build_bundle
 from maculens_training.recipe import Recipe, read_recipe
-from maculens_training.separation import transplant
+from maculens_training.separation import cut_crops, transplant
+from processes import free_port
 
 
 def recipe_with(**sections):
@@ -123,9 +131,11 @@ def test_a_checkpoint_of_another_recipe_is_refused(run, cases, tmp_path):
 
 
 def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):
-    teacher = loop.read_network(run / "checkpoint.pt")
+    teacher = read_network(run / "checkpoint.pt")
     blank = [replace(case, labels=case.labels * np.nan, masks={}) for case in cases]
-    student = loop.fit(recipe_with(), blank, tmp_path / "c.pt", teacher=teacher)
+    student = loop.fit(
+        recipe_with(schedule={"blends": 0.2}), blank, tmp_path / "c.pt", teachers=[teacher] * 2
+    )
     steps = recipe_with().preprocessing
     pixels = torch.tensor(np.array([prepare(case.picture(), steps).pixels for case in cases]))
     said = student(student.normaliser(pixels))[0][:, 0] > 0
@@ -157,7 +167,7 @@ def test_a_max_network_without_dropout_diagnoses_by_its_lesion(cases, tmp_path):
         "trunk": "test_resnet",
     }
     recipe = recipe_with(network=design, schedule={"epochs": 1}, gate=None)
-    build_bundle(loop.fit(recipe, cases[:16], tmp_path / "c.pt"), None, recipe, cases[:4], tmp_path)
+    build_bundle(loop.fit(recipe, cases[:16], tmp_path / "c.pt"), None, cases[:4], tmp_path)
     analysis = Analyzer(tmp_path).analyze(cases[0].image)
     assert analysis.classes["amd"].probability == analysis.lesions["drusen"].probability
     assert (analysis.passes, analysis.classes["amd"].map) == (1, None)
@@ -188,5 +198,71 @@ def test_training_sees_the_pixels_that_the_service_sees(cases):
     still = {"rotation": 0, "zoom": 0, "stretch": 0, "shift": 0, "effects": {}}
     recipe = recipe_with(augmentation=still)
     served = prepare(cases[1].picture(), recipe.preprocessing).pixels
-    for pixels in Batches(cases[1:2], recipe)[0].pixels.numpy():
+    for pixels in augment(Batches(cases[1:2], recipe)[0].pixels, recipe.augmentation)[0].numpy():
         assert np.array_equal(pixels, served) or np.array_equal(pixels[:, ::-1], served)
+
+
+def test_a_mask_moves_with_its_image_and_labels_each_crop():
+    torch.manual_seed(0)
+    masks = torch.zeros(4, 2, 96, 128, dtype=torch.bool)
+    masks[:, 0, 30:44, 70:84] = True
+    settings = recipe_with(augmentation={"rotation": 40, "shear": 0.1}).augmentation
+    settings = settings.model_copy(update={"effects": {"bend": 1}})
+    pixels, moved = augment(masks[:, 0, ..., None].byte() * 255, settings, masks)
+    assert not torch.equal(moved, masks)
+    assert torch.equal(moved[:, 0], pixels[..., 0] > 96.9)
+    known = torch.tensor([[True, False]] * 4)
+    crops, labels = cut_crops(moved[:, :1].float(), moved, known, 32, 25)
+    areas = crops.sum((1, 2, 3))
+    assert set(labels[areas == 0, 0].tolist()) == {0}
+    assert set(labels[areas > 3, 0].tolist()) == {1}
+    assert labels[:, 1].isnan().all()
+
+
+@pytest.mark.parametrize("size", [32, 48, 64])
+def test_tiles_are_put_back_where_they_came_from(size):
+    def pooling(images):
+        return None, torch.nn.functional.avg_pool2d(images, 16).flatten(2)
+
+    torch.manual_seed(size)
+    images = torch.rand(2, 3, 80, 128)
+    for _ in range(4):
+        assert torch.equal(tiled_cells(pooling, images, size, 40), pooling(images)[1])
+
+
+@torch.no_grad()
+def test_passes_over_the_contenders_equal_passes_over_every_cell(run):
+    network = read_network(run / "checkpoint.pt")
+    pixels = torch.tensor(np.asarray(fundus(900, spot=(0.35, 0.65)))[None])
+    features, _ = network.encode(network.normaliser(pixels))
+    torch.manual_seed(0)
+    masks = torch.nn.functional.dropout(torch.ones(50, 32), 0.3)
+    (logits, cells), sampled = network.head(features, masks), network.head.sample(features, masks)
+    torch.testing.assert_close(sampled, (logits, cells.mean(0)), atol=1e-4, rtol=0)
+
+
+def test_a_bundle_gives_back_the_weights_of_its_run(run):
+    stored, trained = (read_network(run / name) for name in ("toy", "checkpoint.pt"))
+    torch.testing.assert_close(stored.state_dict(), trained.state_dict(), atol=1e-7, rtol=1e-3)
+
+
+def test_two_processes_train_one_model(table, tmp_path):
+    (tmp_path / "recipe.toml").write_text(RECIPE)
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, "-m", *launch, f"--master-port={free_port()}", "-m", "maculens"]
+    command += ["train", tmp_path / "recipe.toml", "--labels", table, "--out", tmp_path]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ended = subprocess.run(
+        [*command, "--set=gate=false"], env=variables, capture_output=True, text=True, timeout=300
+    )
+    assert ended.stdout.count("The bundle is in") == 1, ended.stderr
+    figures = json.loads((tmp_path / "report.json").read_text())
+    assert figures["sources"]["all"]["findings"]["amd"]["auc"] > 0.95
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_processes_share_out_each_batch(cases, balanced):
+    recipe = recipe_with(schedule={"balanced": balanced})
+    whole = Batches(cases, recipe)[3].pixels
+    for rank in (0, 1):
+        assert torch.equal(Batches(cases, recipe, rank, 2)[3].pixels, whole[rank::2])

@@ -9,7 +9,7 @@ import typer
 from pydantic import ValidationError
 
 from maculens.errors import MaculensError, describe
-from maculens.inference.runtime import Device, usable_cores
+from maculens.inference.runtime import Device
 
 app = typer.Typer(
     help="Retinal image analysis. For research use; not a medical device.",
@@ -24,9 +24,25 @@ Models = Annotated[
     ),
 ]
 DeviceFlag = Annotated[Device, typer.Option(envvar="MACULENS_DEVICE")]
-Labels = Annotated[Path, typer.Option(help="The label table, a CSV file.")]
+Labels = Annotated[
+    Path, typer.Option(help="A CSV file, a workbook, or a folder with a folder for each class.")
+]
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
-_OPTIONAL = ("torch", "timm", "onnx", "onnxscript", "sklearn", "scipy", "matplotlib", "jinja2")
+OneBundle = Annotated[Path, typer.Argument(help="A bundle's folder, or 'fundus' or 'oct'.")]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", help="A change to the recipe: schedule.epochs=5")
+]
+_OPTIONAL = (
+    "python_calamine",
+    "torch",
+    "timm",
+    "onnx",
+    "onnxscript",
+    "sklearn",
+    "scipy",
+    "matplotlib",
+    "jinja2",
+)
 
 
 @app.command()
@@ -40,12 +56,19 @@ def serve(
     import uvicorn
 
     from maculens.api.app import create_app
+    from maculens.api.audit import LOGGING
     from maculens.settings import Settings
 
     flags = {"host": host, "port": port, "models": models, "device": device}
     settings = Settings(**{k: v for k, v in flags.items() if v is not None})  # type: ignore[arg-type]
     # The access log would record URLs, and callers put patients' names in those.
-    uvicorn.run(create_app(settings), host=settings.host, port=settings.port, access_log=False)
+    uvicorn.run(
+        create_app(settings),
+        host=settings.host,
+        port=settings.port,
+        access_log=False,
+        log_config=LOGGING,
+    )
 
 
 @app.command()
@@ -76,11 +99,9 @@ def analyze(
     files = find_images(paths, overlays)
     if not files:
         raise typer.BadParameter("They hold no image.", param_hint="PATHS")
-    # Many files keep the cores busy by themselves; a few need them for the trunk.
-    threads = max(usable_cores() // len(files), 1)
     limits = Settings(host="localhost").limits
     failures = analyze_files(
-        Analyzer(models, device=device, threads=threads, limits=limits),
+        Analyzer(models, device=device, limits=limits),
         files,
         {
             "modality": modality,
@@ -99,30 +120,73 @@ def analyze(
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A TOML file, or 'fundus' or 'oct'.")],
+    recipe: Annotated[
+        str, typer.Argument(help="A TOML file, or a name such as 'fundus' or 'oct'.")
+    ],
     labels: Labels,
     out: Out,
     split: Annotated[
         str | None, typer.Option(help="The split to report on.", show_default="test, else val")
     ] = None,
     start_from: Annotated[
-        Path | None, typer.Option(help="A checkpoint to take weights from.")
+        Path | None, typer.Option(help="A bundle, 'fundus', 'oct' or a checkpoint to start from.")
     ] = None,
-    teacher: Annotated[Path | None, typer.Option(help="A checkpoint to distil from.")] = None,
+    teacher: Annotated[
+        list[Path] | None, typer.Option(help="A checkpoint or bundle to distil from.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, typer.Option("--class", help="A column to learn as a further class.")
+    ] = None,
+    lesion: Annotated[
+        list[str] | None, typer.Option(help="A column to learn as a further lesion.")
+    ] = None,
+    changes: Changes = None,
 ) -> None:
     """Train, export, calibrate and evaluate a model. Run it again to resume."""
     from maculens_training.pipeline import train_bundle
     from maculens_training.recipe import read_recipe
 
     folder = train_bundle(
-        read_recipe(recipe), labels, out, report_split=split, start_from=start_from, teacher=teacher
+        read_recipe(recipe, changes or ()),
+        labels,
+        out,
+        report_split=split,
+        start_from=start_from,
+        teachers=teacher or (),
+        classes=classes or (),
+        lesions=lesion or (),
     )
-    typer.echo(f"The bundle is in {folder}")
+    if folder:
+        typer.echo(f"The bundle is in {folder}")
+
+
+@app.command()
+def calibrate(
+    bundle: OneBundle,
+    labels: Labels,
+    out: Annotated[Path, typer.Option(help="A new folder for the new bundle.")],
+    split: Annotated[
+        str | None, typer.Option(help="The split to fit on.", show_default="val")
+    ] = None,
+    risk: Annotated[
+        float | None,
+        typer.Option(help="The share of diseased eyes that may be cleared.", show_default="0.01"),
+    ] = None,
+    rule: Annotated[
+        Literal["risk", "percentile"] | None, typer.Option(show_default="the bundle's")
+    ] = None,
+) -> None:
+    """Copy a bundle, with thresholds fitted on your own labels."""
+    from maculens.evaluation.recalibration import calibrate_bundle
+
+    changes = {k: v for k, v in {"disease_cleared": risk, "rule": rule}.items() if v is not None}
+    calibrate_bundle(bundle, labels, out, split, changes).show()
+    typer.echo(f"The bundle is in {out}")
 
 
 @app.command()
 def evaluate(
-    bundle: Path,
+    bundle: OneBundle,
     labels: Labels,
     out: Out,
     split: Annotated[str, typer.Option(help="train, val or test.")] = "test",
@@ -132,6 +196,24 @@ def evaluate(
 
     evaluate_bundle(bundle, labels, split, out)
     typer.echo(f"The report is {out / 'report.html'}")
+
+
+@app.command()
+def compare(
+    recipes: Annotated[list[str], typer.Argument(help="TOML files or recipe names.")],
+    labels: Labels,
+    out: Out,
+    other: Annotated[Path | None, typer.Option(help="Labels from other sources.")] = None,
+    folds: Annotated[int, typer.Option(min=2)] = 4,
+    changes: Changes = None,
+) -> None:
+    """Cross-validate recipes by patient, and test their differences. Run it again to resume."""
+    from maculens_training.comparison.summary import compare_recipes
+    from maculens_training.recipe import read_recipe
+
+    chosen = [read_recipe(recipe, changes or ()) for recipe in recipes]
+    for table in compare_recipes(chosen, labels, other, folds, out):
+        table.show()
 
 
 @app.command()
@@ -156,5 +238,5 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if error.name not in _OPTIONAL:
             raise
-        extras = "the 'train' extra to train, or 'reports' to evaluate"
+        extras = "the 'train' extra to train, or 'reports' to calibrate and evaluate"
         sys.exit(f"maculens: {error.name} is missing. Install {extras}.")

@@ -104,6 +104,10 @@ class SlowUpload(RequestError):
     code = "slow_upload"
 
 
+class ClientGone(MaculensError):
+    """Nobody waits for the answer. Not a RequestError, so that it ends a whole batch or study."""
+
+
 class Overloaded(RequestError):
     status = 503
     code = "overloaded"

@@ -1,155 +1,162 @@
-"""Random changes that imitate other cameras, scanners and exports, and keep the labels true."""
+"""Random changes that imitate other cameras, scanners and exports, and keep the labels true.
 
-import io
+They work on whole batches, on the device that trains: a GPU outruns any number of cores.
+"""
+
 import math
 from collections.abc import Callable
 
-import numpy as np
-from numpy.random import Generator
-from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-from maculens.imaging.preparation import Pixels
 from maculens_training.recipe import Augmentation
-from maculens_training.separation import Masks
 
 
 def augment(
-    pixels: Pixels, masks: Masks, settings: Augmentation, rng: Generator
-) -> tuple[Pixels, Masks]:
-    """Change an image, and move its masks with it."""
-    chosen = {name for name, chance in settings.effects.items() if rng.random() < chance}
-    image = to_image(pixels)
-    if "symbol" in chosen:
-        image = _replace_symbol(image, rng)
-    matrix = _random_affine(image.size, settings, rng)
-    layers = [image, *(Image.fromarray(mask * np.uint8(255)) for mask in masks.values())]
-    layers = [
-        layer.transform(layer.size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
-        for layer in layers
-    ]
-    image, *moved = _bend(layers, rng) if "bend" in chosen else layers
+    pixels: Tensor, settings: Augmentation, masks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Change bytes (batch, height, width, channels), and move their masks (batch, lesions, ...)."""
+    images = pixels.permute(0, 3, 1, 2) / 255
+    images = _sometimes(_replace_symbol, images, settings.effects.get("symbol", 0))
+    grid = _random_grid(images, settings)
+    images = F.grid_sample(images, grid, align_corners=False)
+    if masks is None:
+        masks = torch.empty(0)
+    else:
+        masks = F.grid_sample(masks.float(), grid, align_corners=False) > 0.38
     for name, effect in _EFFECTS.items():
-        if name in chosen:
-            image = effect(image, rng)
-    return to_pixels(image), {n: np.asarray(m) > 96 for n, m in zip(masks, moved, strict=True)}
+        images = _sometimes(effect, images, settings.effects.get(name, 0))  # type: ignore[call-overload]
+    return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous(), masks
 
 
-def to_image(pixels: Pixels) -> Image.Image:
-    return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+def blend(pixels: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Overlay that share of the images with their neighbours. Only a teacher can label those."""
+    chosen = torch.rand(len(pixels), 1, 1, 1, device=pixels.device) < share
+    mixed = torch.lerp(pixels.float(), pixels.roll(1, 0).float(), _uniform(pixels, 0, 0.5) * chosen)
+    return mixed.round().byte(), labels.masked_fill(chosen[:, 0, 0], math.nan)
 
 
-def to_pixels(image: Image.Image) -> Pixels:
-    return np.atleast_3d(np.array(image))
+def _sometimes(effect: Callable[[Tensor], Tensor], images: Tensor, chance: float) -> Tensor:
+    (chosen,) = (torch.rand(len(images)) < chance).nonzero(as_tuple=True)
+    if len(chosen):
+        chosen = chosen.to(images.device, non_blocking=True)
+        images[chosen] = effect(images[chosen]).clamp(0, 1)
+    return images
 
 
-def smooth_field(size: tuple[int, int], cells: int, rng: Generator) -> Image.Image:
-    """Random grey levels that vary slowly across the picture."""
-    coarse = rng.integers(0, 256, (cells, cells), dtype=np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
+    return torch.empty(len(images), channels, 1, 1, device=images.device).uniform_(low, high)
 
 
-def add_noise(image: Image.Image, strength: float, rng: Generator) -> Image.Image:
-    values = np.asarray(image, np.float32)
-    values = values + strength * rng.standard_normal(values.shape, np.float32)
-    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+def _around_zero(images: Tensor, reach: float, channels: int = 1) -> Tensor:
+    return _uniform(images, -reach, reach, channels)
 
 
-def circular(image: Image.Image, inset: float = 0, cut: float = 0) -> Image.Image:
-    """Black out all but a camera's aperture, which may overshoot the top and bottom by `cut`."""
-    width, height = image.size
-    opening = Image.new(image.mode, image.size)
-    bounds = (inset, inset - cut, width - inset, height - inset + cut)
-    ImageDraw.Draw(opening).ellipse(bounds, "white")
-    return ImageChops.multiply(image, opening)
+def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The x of each column and the y of each row, from -1 to 1."""
+    y, x = ((2 * torch.arange(n, device=images.device) + 1) / n - 1 for n in images.shape[2:])
+    return x, y[:, None]
 
 
-def _random_affine(size: tuple[int, int], settings: Augmentation, rng: Generator) -> list[float]:
-    angle = math.radians(rng.uniform(-settings.rotation, settings.rotation))
-    turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    flips = [rng.choice([-1, 1]), rng.choice([-1, 1]) if settings.vertical_flip else 1]
-    zoom = rng.uniform(-settings.zoom, settings.zoom)
-    scales = np.exp([zoom, zoom + rng.uniform(-settings.stretch, settings.stretch)])
-    linear = turn * flips * scales
-    centre = np.array(size) / 2
-    offset = centre - linear @ centre + rng.uniform(-settings.shift, settings.shift, 2) * size
-    return [*linear[0], offset[0], *linear[1], offset[1]]
+def _random_grid(images: Tensor, settings: Augmentation) -> Tensor:
+    """Where each pixel comes from."""
+    x, y = _coordinates(images)
+    aspect = images.shape[2] / images.shape[3]
+    # A longer or shorter eye curves a B-scan.
+    bent = _uniform(images, 0, 1) < settings.effects.get("bend", 0)
+    y = y + bent * _around_zero(images, 0.3) * (x**2 - 0.4)
+    zoom = _around_zero(images, settings.zoom)
+    x = x * _around_zero(images, 1).sign() * zoom.exp()
+    y = y * aspect * (zoom + _around_zero(images, settings.stretch)).exp()
+    if settings.vertical_flip:
+        y = y * _around_zero(images, 1).sign()
+    x = x + y * _around_zero(images, settings.shear)
+    angle = _around_zero(images, math.radians(settings.rotation))
+    turned = x * angle.cos() - y * angle.sin(), (x * angle.sin() + y * angle.cos()) / aspect
+    return torch.stack([t + _around_zero(images, 2 * settings.shift) for t in turned], -1)[:, 0]
 
 
-def _bend(layers: list[Image.Image], rng: Generator) -> list[Image.Image]:
-    """Curve a B-scan, as a longer or shorter eye does."""
-    width, height = layers[0].size
-    edges = np.linspace(0, width, 17).astype(int)
-    drops = rng.uniform(-0.15, 0.15) * height * (np.linspace(-1, 1, 17) ** 2 - 0.4)
-    mesh = [
-        ((x0, 0, x1, height), (x0, y0, x0, height + y0, x1, height + y1, x1, y1))
-        for x0, x1, y0, y1 in zip(edges, edges[1:], drops, drops[1:], strict=False)
-    ]
-    return [
-        layer.transform(layer.size, Image.Transform.MESH, mesh, Image.Resampling.BILINEAR)
-        for layer in layers
-    ]
-
-
-def _replace_symbol(image: Image.Image, rng: Generator) -> Image.Image:
+def _replace_symbol(images: Tensor) -> Tensor:
     """Swap the scan-direction symbol, which gives away the protocol, for a random one or none."""
-    width, height = image.size
-    corner = (0, int(height * 0.72), int(width * 0.19), height)
-    opened = image.crop(corner).filter(ImageFilter.MinFilter(3)).filter(ImageFilter.MaxFilter(3))
-    image = image.copy()
-    image.paste(opened, corner)
-    if rng.random() < 0.6:
-        x, y, radius = width * 0.095, height * 0.86, height * 0.065
-        angle = rng.choice([0, math.pi / 2, rng.uniform(0, math.pi)])
-        dx, dy = 1.3 * radius * math.cos(angle), 1.3 * radius * math.sin(angle)
-        ink = (int(rng.integers(70, 200)),) * len(image.mode)
-        draw = ImageDraw.Draw(image)
-        draw.rectangle((x - radius, y - radius, x + radius, y + radius), outline=ink)
-        draw.line((x - dx, y - dy, x + dx, y + dy), ink)
-    return image
+    height, width = images.shape[2:]
+    corner = images[..., int(height * 0.72) :, : int(width * 0.19)]
+    opened = F.max_pool2d(-F.max_pool2d(-corner, 3, 1, 1), 3, 1, 1)
+    x, y = _coordinates(corner)
+    x, y, radius = x * corner.shape[3] / 2, y * corner.shape[2] / 2, height * 0.065
+    angle = _uniform(images, 0, math.pi)
+    upright = (angle / (math.pi / 2)).round() * (math.pi / 2)
+    angle = torch.where(_uniform(images, 0, 3) < 2, upright, angle)
+    box = (torch.maximum(x.abs(), y.abs()) - radius).abs() <= 0.5
+    line = ((x * angle.sin() - y * angle.cos()).abs() <= 0.5) & (x.hypot(y) < 1.3 * radius)
+    drawn = (box | line) & (_uniform(images, 0, 1) < 0.6)
+    corner[:] = torch.where(drawn, _uniform(images, 0.27, 0.8), opened)
+    return images
 
 
-def _tone(image: Image.Image, rng: Generator) -> Image.Image:
-    channels = len(image.mode)
-    gamma = np.exp(rng.uniform(-0.35, 0.35) + rng.uniform(-0.12, 0.12, (channels, 1)))
-    gain = np.exp(rng.uniform(-0.3, 0.15) + rng.uniform(-0.15, 0.15, (channels, 1)))
-    levels = 255 * gain * np.linspace(0, 1, 256) ** gamma
-    return image.point(levels.clip(0, 255).round().astype(int).ravel().tolist())
+def _colour(images: Tensor) -> Tensor:
+    return torch.lerp(images.mean(1, keepdim=True), images, _uniform(images, 0.6, 1.35))
 
 
-def _colour(image: Image.Image, rng: Generator) -> Image.Image:
-    return ImageEnhance.Color(image).enhance(rng.uniform(0.6, 1.35))
+def _shading(images: Tensor) -> Tensor:
+    field = F.interpolate(
+        torch.rand(len(images), 1, 4, 4, device=images.device), images.shape[2:], mode="bicubic"
+    )
+    return images * (1 - _uniform(images, 0.1, 0.5) * field)
 
 
-def _shading(image: Image.Image, rng: Generator) -> Image.Image:
-    depth = rng.uniform(0.1, 0.5)
-    shade = smooth_field(image.size, 4, rng).point(lambda level: 255 - depth * level)
-    return ImageChops.multiply(image, shade.convert(image.mode))
+def _tone(images: Tensor) -> Tensor:
+    channels = images.shape[1]
+    gamma = _around_zero(images, 0.35) + _around_zero(images, 0.12, channels)
+    gain = _uniform(images, -0.3, 0.15) + _around_zero(images, 0.15, channels)
+    return gain.exp() * images ** gamma.exp()
 
 
-def _aperture(image: Image.Image, rng: Generator) -> Image.Image:
-    """A narrower field of view, cut at the top and bottom as many sensors cut it."""
-    return circular(image, rng.uniform(0, 0.04) * image.width, rng.uniform(0, 0.1) * image.height)
+def _tint(images: Tensor) -> Tensor:
+    """A far gentler `tone`."""
+    return images * (1 + _around_zero(images, 0.1) + _around_zero(images, 0.04, images.shape[1]))
 
 
-def _resolution(image: Image.Image, rng: Generator) -> Image.Image:
-    """Another sensor size, sharpening and JPEG quality."""
-    scale = rng.uniform(0.6, 1.1)
-    small = image.resize((int(image.width * scale), int(image.height * scale)))
-    saved = io.BytesIO()
-    sharpened = ImageEnhance.Sharpness(small).enhance(rng.uniform(0.7, 2.5))
-    sharpened.save(saved, "JPEG", quality=int(rng.integers(60, 96)))
-    return Image.open(saved).resize(image.size)
-
-
-def _noise(image: Image.Image, rng: Generator) -> Image.Image:
+def _noise(images: Tensor) -> Tensor:
     # Speckle is strong in a B-scan, and sensor noise weak in a photograph.
-    return add_noise(image, rng.uniform(0, 16 if image.mode == "L" else 3), rng)
+    strength = _uniform(images, 0, 16 if images.shape[1] == 1 else 3) / 255
+    return images + strength * torch.randn_like(images)
 
 
-_EFFECTS: dict[str, Callable[[Image.Image, Generator], Image.Image]] = {
+def _aperture(images: Tensor) -> Tensor:
+    """A narrower field of view, cut at the top and bottom as many sensors cut it."""
+    x, y = _coordinates(images)
+    radius = 1 - _uniform(images, 0, 0.08)
+    return images * ((x / radius).hypot(y / (radius + _uniform(images, 0, 0.2))) <= 1)
+
+
+def _resolution(images: Tensor) -> Tensor:
+    """Another sensor size, sharpening and JPEG quality."""
+    scale = float(torch.empty(()).uniform_(0.55, 1.1))
+    size = [max(round(side * scale / 8), 1) * 8 for side in images.shape[2:]]
+    small = F.interpolate(images, size, mode="bilinear", antialias=True)
+    smooth = F.avg_pool2d(small, 3, 1, 1, count_include_pad=False)
+    sharpened = torch.lerp(smooth, small, _uniform(images, 0.6, 2.2))
+    return F.interpolate(_compress(sharpened), images.shape[2:], mode="bicubic")
+
+
+def _compress(images: Tensor) -> Tensor:
+    """Round each block's cosine spectrum, the more coarsely the finer the detail, as JPEG does."""
+    index = torch.arange(8, device=images.device)
+    basis = torch.cos(math.pi / 16 * index[:, None] * (2 * index + 1))
+    basis = F.normalize(basis, dim=1)
+    blocks = images.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4)
+    steps = _uniform(images, 0.1, 0.7)[..., None, None] * (8 + 7 * (index + index[:, None])) / 255
+    spectra = (basis @ blocks @ basis.T / steps).round() * steps
+    rounded: Tensor = basis.T @ spectra @ basis
+    return rounded.transpose(3, 4).reshape(images.shape)
+
+
+_EFFECTS: dict[str, Callable[[Tensor], Tensor]] = {
     "colour": _colour,
     "shading": _shading,
     "tone": _tone,
+    "tint": _tint,
     "noise": _noise,
     "aperture": _aperture,
     "resolution": _resolution,

@@ -11,14 +11,13 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from maculens.evaluation.labels import Case, patient_weights
+from maculens.evaluation.cases import Case, patient_weights
 from maculens.evaluation.truth import eye_groups
 from maculens.imaging.preparation import Pixels, prepare
-from maculens_training.augmentation import augment
 from maculens_training.recipe import Recipe
-from maculens_training.separation import Masks, choose_crop, transplant
+from maculens_training.separation import Masks, transplant
 
-CROP_SOURCES = 3
+HEALTHY_SOURCES = 0.2  # of the images that crops are cut from
 
 
 class Batch(NamedTuple):
@@ -26,19 +25,19 @@ class Batch(NamedTuple):
     labels: Tensor
     crop_sources: Tensor
     """Whole images: crops are cut after normalisation, which depends on the whole."""
-    crop_corners: Tensor
-    """For each crop: its source, top and left."""
-    crop_labels: Tensor
+    crop_masks: Tensor
+    crop_known: Tensor
+    """For each source and lesion: it has a mask, or is known to be absent."""
 
 
 class Batches(Dataset[Batch]):
-    """The batch of each step. It depends on the seed and the step alone, so a run can resume."""
+    """One process's share of each step. The seed and the step decide it, so a run can resume."""
 
-    def __init__(self, cases: list[Case], recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, cases: list[Case], recipe: Recipe, rank: int = 0, ranks: int = 1) -> None:
+        self.recipe, self.rank, self.ranks = recipe, rank, ranks
         self.names = list(recipe.vocabulary.findings)
         self.classes = len(recipe.vocabulary.classes)
-        self.cases = [_with_assumptions(case, recipe) for case in cases]
+        self.cases = [with_assumptions(case, recipe) for case in cases]
         self.masked = [case for case in self.cases if case.masks]
         labels = np.array([case.labels for case in self.cases])
         self.healthy = eye_groups(labels, recipe.vocabulary)["normal"]
@@ -53,24 +52,33 @@ class Batches(Dataset[Batch]):
         return self.per_epoch * self.recipe.schedule.epochs
 
     def __getitem__(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.recipe.schedule.seed, step])
-        drawn = rng.choice(len(self.cases), self.recipe.schedule.batch, p=self.chances)
+        rng = np.random.default_rng([self.recipe.schedule.seed, step, self.rank + 1])
+        drawn = self._draw(step)[self.rank :: self.ranks]
         pixels, labels = zip(*(self._example(index, rng) for index in drawn), strict=True)
-        sources, corners, crop_labels = [], [], []
-        if (crops := self.recipe.crops) and self.masked:
-            for source, index in enumerate(rng.integers(len(self.masked), size=CROP_SOURCES)):
-                case = self.masked[index]
-                image, masks = augment(*self._load(case, masks=True), self.recipe.augmentation, rng)
-                sources.append(image)
-                # What the whole image lacks, each crop lacks.
-                absent = {n: 0.0 for n, v in zip(self.names, case.labels, strict=True) if v == 0}
-                for _ in range(max(crops.count // CROP_SOURCES, 1)):
-                    top, left, known = choose_crop(image, masks, crops.size, rng)
-                    corners.append((source, top, left))
-                    row = [(absent | known).get(name, np.nan) for name in self.names]
-                    crop_labels.append(np.array(row[self.classes :], np.float32))
-        parts = (pixels, labels, sources, corners, crop_labels)
+        count = self.recipe.crops.sources if self.recipe.crops and self.masked else 0
+        sources = [self._crop_source(rng) for _ in range(count)]
+        parts = (pixels, labels, *([source[i] for source in sources] for i in range(3)))
         return Batch(*(torch.from_numpy(np.array(part)) for part in parts))
+
+    def _draw(self, step: int) -> NDArray[np.int64]:
+        seed, size = self.recipe.schedule.seed, self.recipe.schedule.batch
+        if self.recipe.schedule.balanced:
+            return np.random.default_rng([seed, step]).choice(len(self.cases), size, p=self.chances)
+        epoch, within = divmod(step, self.per_epoch)
+        order = np.random.default_rng([seed, epoch]).permutation(len(self.cases))
+        return order[within * size : (within + 1) * size]
+
+    def _crop_source(self, rng: Generator) -> tuple[Pixels, list[NDArray[np.bool_]], list[bool]]:
+        case = self.masked[rng.integers(len(self.masked))]
+        if self.healthy.any() and rng.random() < HEALTHY_SOURCES:
+            case = self.cases[rng.choice(np.flatnonzero(self.healthy))]
+        pixels, masks = self._load(case, masks=True)
+        lesions = dict(zip(self.names[self.classes :], case.labels[self.classes :], strict=True))
+        return (
+            pixels,
+            [masks.get(name, np.zeros(pixels.shape[:2], bool)) for name in lesions],
+            [name in masks or label == 0 for name, label in lesions.items()],
+        )
 
     def _example(self, index: int, rng: Generator) -> tuple[Pixels, NDArray[np.float32]]:
         case = self.cases[index]
@@ -81,7 +89,7 @@ class Batches(Dataset[Batch]):
             if copied:
                 labels[: self.classes][donor.labels[: self.classes] == 1] = 1
                 labels[[self.names.index(name) for name in copied]] = 1
-        return augment(pixels, {}, self.recipe.augmentation, rng)[0], labels
+        return pixels, labels
 
     def _load(self, case: Case, *, masks: bool = False) -> tuple[Pixels, Masks]:
         steps = self.recipe.preprocessing
@@ -95,7 +103,7 @@ class Batches(Dataset[Batch]):
         return prepared.pixels, loaded
 
 
-def _with_assumptions(case: Case, recipe: Recipe) -> Case:
+def with_assumptions(case: Case, recipe: Recipe) -> Case:
     labels = case.labels.copy()
     for assumption in recipe.assumptions:
         if assumption.source_label.fullmatch(case.source_label):

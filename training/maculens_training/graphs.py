@@ -8,7 +8,10 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from onnxscript import optimizer
 from torch import Tensor, nn
+
+from maculens.inference.runtime import ROWS
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,7 +27,9 @@ def round_weights(module: M) -> M:
 
 def to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> bytes:
     """An input whose example has two rows may have any number."""
-    shapes = [{0: torch.export.Dim("count")} if len(t) == 2 else None for t in inputs.values()]
+    shapes, count = torch.export.ShapesCollection(), torch.export.Dim(ROWS)
+    for tensor in inputs.values():
+        shapes[tensor] = {0: count} if len(tensor) == 2 else {}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's notes on its own internals
         program = torch.onnx.export(
@@ -32,11 +37,24 @@ def to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) ->
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes=shapes,
+            dynamic_shapes=shapes.dynamic_shapes(module, tuple(inputs.values())),
             opset_version=20,
+            optimize=False,
             verbose=False,
         )
-    model: onnx.ModelProto = program.model_proto  # type: ignore[union-attr]
+    assert program
+    # onnxruntime optimises as it loads. Left alone, the weights keep their names and their
+    # 16 bits, so a later run can start from them.
+    weights = set(module.state_dict())
+    optimizer.fold_constants(
+        program.model,
+        onnx_shape_inference=True,
+        should_fold=lambda node: (
+            False if any(value and value.name in weights for value in node.inputs) else None
+        ),
+    )
+    optimizer.remove_unused_nodes(program.model)
+    model: onnx.ModelProto = program.model_proto
     graph = model.graph
     # The exporter records stack traces, with the paths of the machine that trained.
     for part in (

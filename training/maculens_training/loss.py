@@ -1,10 +1,9 @@
 """The A+L loss: diagnosis plus lesions, from image-level labels, with blanks left out."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from maculens_training.network import pool
+from maculens_training.heads import pool
 from maculens_training.recipe import Recipe
 
 
@@ -41,20 +40,3 @@ def crop_loss(cells: Tensor, labels: Tensor) -> Tensor:
     """A crop holds a lesion if any one of its few cells does."""
     lesions = cells[:, cells.shape[1] - labels.shape[1] :].amax(2)
     return binary_loss(lesions, labels)
-
-
-def distillation_loss(student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor]) -> Tensor:
-    """Match the teacher's logits, and its maps most closely where either network sees something."""
-    (logits, cells), (taught_logits, taught_cells) = student, teacher
-    taught_logits, taught_cells = (
-        _unless_lower(taught_logits, logits),
-        _unless_lower(taught_cells, cells),
-    )
-    weights = torch.maximum(cells.detach(), taught_cells).sigmoid() + 0.05
-    maps = (F.smooth_l1_loss(cells, taught_cells, reduction="none") * weights).sum() / weights.sum()
-    return maps + 0.5 * F.smooth_l1_loss(logits, taught_logits)
-
-
-def _unless_lower(taught: Tensor, own: Tensor) -> Tensor:
-    """Where the teacher sees nothing, the student may see even less."""
-    return torch.where(taught < -3.5, torch.minimum(taught, own.detach()), taught)

@@ -1,11 +1,13 @@
-"""The A+L network: trunk, channel dropout, a map for each finding, pooling, diagnosis."""
+"""A recipe's network: normaliser, trunk and head."""
+
+from collections.abc import Sequence
 
 import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maculens.inference.vocabulary import Vocabulary
+from maculens_training.heads import DenseHead, MapHead, local_channels
 from maculens_training.recipe import Architecture, Recipe
 
 
@@ -24,46 +26,62 @@ class Normaliser(nn.Module):
         # Dividing by the local mean removes a camera's colour cast and uneven lighting.
         lit = (image[:, :1] * 25 - 0.6).clamp(0, 1)
         light = _blur(image * lit) / (_blur(lit) + 1e-3)
-        light = F.interpolate(light, image.shape[2:], mode="bilinear")
+        light = _enlarge(light, image.shape[2:])
         contrast = (image - light) / (light + 0.12) * lit
         return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(
             *self.bounds
         )
 
 
+def _enlarge(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear interpolation as two matrix products, which onnxruntime runs faster."""
+    rows, columns = (
+        F.interpolate(torch.eye(old, device=image.device)[None], new, mode="linear")[0]
+        for old, new in zip(image.shape[2:], size, strict=True)
+    )
+    return rows.T @ (image @ columns)
+
+
 def _blur(image: Tensor) -> Tensor:
-    coarse = F.avg_pool2d(image, 16)
+    # Pooling by 16, in the form that onnxruntime runs four times as fast.
+    rows, columns = (side // 16 for side in image.shape[2:])
+    bands = image[..., : rows * 16, : columns * 16].unflatten(2, (rows, 16)).mean(3)
+    coarse = bands.unflatten(3, (columns, 16)).mean(4)
     return F.avg_pool2d(F.avg_pool2d(coarse, 3, 1, 1), 5, 1, 2)
 
 
-def _local_channels(design: Architecture) -> Tensor:
-    return torch.arange(design.width) < design.width // 2 * design.local_lesions
-
-
 class Trunk(nn.Module):
-    """All that comes before dropout, and so runs once for an image."""
+    """The backbone, and the projection of its levels to the head's features."""
 
     def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
         super().__init__()
-        self.stages = design.stages
-        self.backbone = timm.create_model(
-            design.trunk,
-            pretrained=pretrained,
-            features_only=True,
-            in_chans=channels,
-            out_indices=range(max(design.stages) + 1),
-            drop_path_rate=design.drop_path or None,
-        )
-        widths = self.backbone.feature_info.channels()  # type: ignore[union-attr, operator]
-        self.global_channels = nn.Buffer(~_local_channels(design)[:, None, None], persistent=False)
+        self.stages, self.width = design.stages, channels
+        self.backbone = None
+        if design.trunk:
+            self.backbone = timm.create_model(
+                design.trunk,
+                pretrained=pretrained,
+                features_only=True,
+                in_chans=channels,
+                out_indices=tuple(range(max(design.stages) + 1)),
+                drop_path_rate=design.drop_path or None,
+                **design.trunk_options,
+            )
+            widths = self.backbone.feature_info.channels()  # type: ignore[union-attr, operator]
+            self.width = design.width if design.head == "maps" else widths[-1]
         self.projections = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(widths[stage]), nn.Linear(widths[stage], design.width))
             for stage in design.stages
+            if design.head == "maps"
         )
+        coarse = ~local_channels(design, self.width)[:, None, None]
+        self.global_channels = nn.Buffer(coarse, persistent=False)
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The head's features, and each of the backbone's levels."""
-        levels = self.backbone(image)
+        levels = [image] if self.backbone is None else self.backbone(image)
+        if not self.projections:
+            return levels[-1], levels
         features, *coarser = (
             project(levels[stage].permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
             for stage, project in zip(self.stages, self.projections, strict=True)
@@ -75,70 +93,49 @@ class Trunk(nn.Module):
         return F.gelu(features), levels
 
 
-class Head(nn.Module):
-    """Features and a dropout mask to maps and logits."""
-
-    def __init__(self, design: Architecture, vocabulary: Vocabulary) -> None:
-        super().__init__()
-        self.design = design
-        self.mapped = list(vocabulary.findings if design.class_maps else vocabulary.lesions)
-        self.first_lesion = len(self.mapped) - len(vocabulary.lesions)
-        self.maps = nn.Linear(design.width, len(self.mapped))
-        nn.init.constant_(self.maps.bias, -2)
-        self.readable = nn.Buffer(torch.ones_like(self.maps.weight), persistent=False)
-        if design.local_lesions:
-            self.readable[self.first_lesion :] = _local_channels(design)
-        classes = vocabulary.classes
-        signs = torch.tensor([[m in c.signs for m in self.mapped] for c in classes.values()])
-        own = torch.tensor([[m == name for m in self.mapped] for name in classes])
-        self.signs = nn.Buffer(signs, persistent=False)
-        self.connected = nn.Buffer(signs | own.any(0), persistent=False)
-        self.diagnosis_weight = nn.Parameter(own + signs * 0.1)
-        self.diagnosis_bias = nn.Parameter(torch.zeros(len(classes)))
-
-    def forward(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits (classes, then lesions) and map logits, for each image or for each mask."""
-        # Masking the weights equals masking the channels, and leaves the features uncopied.
-        weights = self.maps.weight * self.readable * mask[:, None]
-        cells = weights @ features.flatten(2).squeeze(0) + self.maps.bias[:, None]
-        pooled = pool(cells, self.design.top_k)
-        logits = torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)
-        return logits, cells
-
-    def fc_weights(self) -> Tensor:
-        """A class's own map can make a sign redundant, but a sign never counts against it."""
-        weights = self.diagnosis_weight * self.connected
-        return torch.where(self.signs, weights.clamp(min=0.03), weights)
-
-    def _diagnose(self, pooled: Tensor) -> Tensor:
-        if self.design.diagnosis == "max":
-            return pooled[:, None].masked_fill(~self.connected, -1e4).amax(2)
-        if self.design.class_maps:
-            # The diagnosis would otherwise turn a lesion's map into a second map of its disease.
-            split = self.first_lesion
-            pooled = torch.cat([pooled[:, :split], pooled[:, split:].detach()], 1)
-        return F.linear(pooled, self.fc_weights(), self.diagnosis_bias)
-
-
-def pool(cells: Tensor, top_k: int) -> Tensor:
-    return cells.topk(min(top_k, cells.shape[-1]), sorted=False).values.mean(-1)
-
-
 class Network(nn.Module):
     def __init__(self, recipe: Recipe, *, pretrained: bool = False) -> None:
         super().__init__()
-        self.normaliser = Normaliser(local_contrast=recipe.network.local_contrast)
-        self.trunk = Trunk(recipe.network, len(recipe.preprocessing.mode), pretrained=pretrained)
-        self.head = Head(recipe.network, recipe.vocabulary)
+        self.recipe = recipe
+        design, steps = recipe.network, recipe.preprocessing
+        self.normaliser = Normaliser(local_contrast=design.local_contrast)
+        self.trunk = Trunk(design, len(steps.mode), pretrained=pretrained)
+        self.head: MapHead | DenseHead
+        if design.head == "dense":
+            with torch.no_grad():
+                blank = torch.zeros(1, len(steps.mode), steps.height, steps.width)
+                self.head = DenseHead(design, recipe.vocabulary, self.trunk.eval()(blank)[0])
+        else:
+            self.head = MapHead(design, recipe.vocabulary, self.trunk.width)
+        self.train()
+
+    def encode(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """All that comes before dropout, and so runs once for an image."""
+        features, levels = self.trunk(image)
+        return self.head.leading(features) if isinstance(self.head, DenseHead) else features, levels
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """One pass for each normalised image: with dropout in training, without it otherwise."""
-        features, _ = self.trunk(image)
-        with torch.autocast(image.device.type, enabled=False):
-            keep = torch.ones(features.shape[:2], device=image.device)
-            mask = F.dropout(keep, self.head.design.dropout, self.training)
-            logits, cells = self.head(features.float(), mask)
+        masks = [
+            F.dropout(image.new_ones(len(image), *layer.shape), layer.rate)
+            for layer in self.head.dropouts
+            if self.training
+        ]
+        with _half_precision(image):
+            features, _ = self.encode(image.contiguous(memory_format=torch.channels_last))
+            if isinstance(self.head, DenseHead):
+                logits, cells = self.head(features, *masks)
+                return logits.float(), cells.float()
+        logits, cells = self.head(features.float(), *masks)
         return logits, cells
+
+
+def _half_precision(image: Tensor) -> torch.autocast:
+    # bfloat16 more than doubles the speed where the hardware has it, and crawls elsewhere.
+    fast = (
+        torch.cuda.is_bf16_supported() if image.is_cuda else torch.cpu._is_avx512_bf16_supported()
+    )
+    return torch.autocast(image.device.type, torch.bfloat16, enabled=fast)
 
 
 class Encoder(nn.Module):
@@ -146,10 +143,10 @@ class Encoder(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.normaliser, self.trunk = network.normaliser, network.trunk
+        self.network = network
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        features, levels = self.trunk(self.normaliser(pixels))
+        features, levels = self.network.encode(self.network.normaliser(pixels))
         last = levels[-1]
         rows, columns = (side // 3 for side in last.shape[2:])
         centre = last[..., rows : last.shape[2] - rows, columns : last.shape[3] - columns]

@@ -1,76 +1,123 @@
 """`maculens train`: train, fit the gate, export, calibrate, evaluate."""
 
+import csv
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
-from maculens.evaluation.calibration import calibrate, observe
-from maculens.evaluation.labels import Case, in_split, read_cases
-from maculens.evaluation.report import evaluate_bundle, headline, model_card
+from maculens.analyzer import Analyzer
+from maculens.evaluation.calibration import calibrate
+from maculens.evaluation.cases import Case, in_split
+from maculens.evaluation.labels import cases_of
+from maculens.evaluation.observations import observe
+from maculens.evaluation.report import evaluate_cases, headline, model_card
+from maculens.evaluation.sheets import read_sheet
 from maculens.imaging.preparation import prepare
 from maculens.inference.bundle import Bundle, write_manifest
 from maculens.inference.manifest import Manifest
 from maculens.inference.runtime import Runtime
+from maculens_training.adaptation import with_new_findings, with_own_provenance, without_unlearnable
 from maculens_training.export import check_agreement, export_graphs
 from maculens_training.gate.fitting import Gate, fit_gate, make_examples, with_limits
 from maculens_training.graphs import round_weights
-from maculens_training.loop import fit, read_network
+from maculens_training.inheritance import read_network
+from maculens_training.loop import fit
 from maculens_training.network import Encoder, Network
-from maculens_training.recipe import Recipe
+from maculens_training.processes import together
+from maculens_training.recipe import Recipe, read_recipe
 
 
 def train_bundle(
     recipe: Recipe,
-    table: Path,
+    labels: Path,
     out: Path,
     *,
     report_split: str | None = None,
     start_from: Path | None = None,
-    teacher: Path | None = None,
-) -> Path:
-    """Leave a checkpoint, a bundle and its report in `out`, and return the bundle's folder."""
-    cases = read_cases(table, recipe.vocabulary)
-    training, validation = in_split(cases, "train"), in_split(cases, "val")
+    teachers: Sequence[Path] = (),
+    classes: Sequence[str] = (),
+    lesions: Sequence[str] = (),
+) -> Path | None:
+    """Leave a checkpoint, a bundle and its report in `out`, and return the bundle's folder.
+
+    Of several processes, only the first goes on after training. The others return None.
+    """
+    sheet = recipe.rows.of(read_sheet(labels))
+    recipe = with_new_findings(recipe, sheet, classes, lesions)
+    cases = cases_of(sheet, recipe.vocabulary)
+    if not teachers and (learnable := without_unlearnable(recipe, cases)) is not recipe:
+        cases = [case.narrowed(recipe.vocabulary, learnable.vocabulary) for case in cases]
+        recipe = learnable
+    earlier = read_network(start_from) if start_from else None
+    recipe = with_own_provenance(recipe, cases, earlier.recipe if earlier else None)
+    if earlier and start_from and not start_from.is_file():  # a bundle brings its architecture
+        design = {name: getattr(earlier.recipe, name) for name in ("network", "preprocessing")}
+        recipe = Recipe.model_validate(dict(recipe) | design)
+    training = in_split(cases, *recipe.rows.fit_on)
+    validation = in_split(cases, *recipe.rows.calibrate_on)
     split = report_split or ("test" if any(case.split == "test" for case in cases) else "val")
-    for case in [*training, *validation, *in_split(cases, split)]:
-        case.picture()  # a damaged file should stop the run now, not after an hour
+    reported = in_split(cases, split)
 
     # Built aside, so that an interrupted run leaves nothing uncalibrated to be served.
     draft, folder = out / ".draft", out / recipe.name
     draft.mkdir(parents=True, exist_ok=True)
-    network = fit(
-        recipe,
-        training,
-        out / "checkpoint.pt",
-        start_from=read_network(start_from) if start_from else None,
-        teacher=read_network(teacher) if teacher else None,
-    )
+    with together() as place:
+        taught_by = [*map(read_network, teachers)] or _train_teachers(recipe, training, out)
+        network = fit(
+            recipe, training, out / "checkpoint.pt", start_from=earlier, teachers=taught_by
+        )
+    if place.rank > 0:
+        return None
+    if "split" not in sheet.columns:
+        with (out / "split.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows(
+                [("image", "split"), *((c.image.absolute(), c.split) for c in cases)]
+            )
     round_weights(network)
     gate = None
     if recipe.gate:
         examples = make_examples(Encoder(network), training, recipe, recipe.gate.examples)
         gate = round_weights(fit_gate(examples, recipe))
-    manifest = build_bundle(network, gate, recipe, validation, draft)
-    figures = evaluate_bundle(draft, table, split, out)
-    write_manifest(draft, manifest.model_copy(update={"quality": headline(figures)}))
+    manifest = build_bundle(network, gate, validation, draft)
+    figures = evaluate_cases(Analyzer(draft), reported, split, out)
+    origins = {
+        "teachers": list(dict.fromkeys(each.recipe.network.trunk for each in taught_by)),
+        "started_from": earlier and f"{earlier.recipe.name} {earlier.recipe.version}",
+        "split_by_patient": "split" not in sheet.columns,
+    }
+    manifest = manifest.model_copy(
+        update={"quality": headline(figures), "training": manifest.training | origins}
+    )
+    write_manifest(draft, manifest)
     (draft / "README.md").write_text(model_card(manifest, figures, recipe.limits), "utf-8")
     shutil.copytree(draft, folder, dirs_exist_ok=True)
     shutil.rmtree(draft)
     return folder
 
 
+def _train_teachers(recipe: Recipe, cases: list[Case], out: Path) -> list[Network]:
+    """Each with the student's findings and input."""
+    shared = {n: getattr(recipe, n) for n in ("vocabulary", "assumptions", "preprocessing")}
+    trained = {
+        name: fit(read_recipe(name).model_copy(update=shared), cases, out / f"{Path(name).stem}.pt")
+        for name in dict.fromkeys(recipe.teachers)
+    }
+    return [trained[name] for name in recipe.teachers]
+
+
 def build_bundle(
-    network: Network, gate: Gate | None, recipe: Recipe, validation: list[Case], folder: Path
+    network: Network, gate: Gate | None, validation: list[Case], folder: Path
 ) -> Manifest:
-    write_manifest(folder, export_graphs(network, gate, recipe, folder))
-    bundle = Bundle(folder, Runtime("cpu"))
+    recipe = network.recipe
+    write_manifest(folder, export_graphs(network, gate, folder))
+    bundle = Bundle(folder, Runtime())
     spread = validation[:: max(len(validation) // 8, 1)]
     images = [prepare(case.picture(), recipe.preprocessing).pixels for case in spread]
     difference = check_agreement(network, gate, bundle, images)
-    seen = observe(bundle, validation)
-    manifest = calibrate(bundle.manifest, seen, recipe.calibration)
+    seen, manifest = observe(bundle, validation), bundle.manifest
     changes: dict[str, object] = {"training": manifest.training | {"onnx_difference": difference}}
     if recipe.gate:
         changes["gate"] = with_limits(manifest.gate, seen.gate_scores, recipe.gate)
-    manifest = manifest.model_copy(update=changes)
+    manifest = calibrate(manifest.model_copy(update=changes), seen, recipe.calibration)
     write_manifest(folder, manifest)
     return manifest

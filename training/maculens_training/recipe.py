@@ -2,13 +2,24 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from maculens.errors import TrainingError
-from maculens.evaluation.calibration import Policy
+from maculens.evaluation.labels import Selection
+from maculens.evaluation.sheets import Split
+from maculens.evaluation.thresholds import Policy
 from maculens.imaging.preparation import Preprocessing
 from maculens.inference.manifest import Source
 from maculens.inference.vocabulary import Modality, Name, Record, Vocabulary
@@ -25,13 +36,20 @@ LEARNING = {
     "assumptions",
 }
 Share = Annotated[float, Field(ge=0, le=1)]
+Effect = Literal[
+    "tone", "tint", "colour", "shading", "aperture", "resolution", "noise", "symbol", "bend"
+]
 
 
 class Architecture(Record):
     trunk: str
+    """A timm model. Empty, for a dense head that reads the pixels."""
+    trunk_options: dict[str, Any] = {}
     pretrained: bool = True
-    stages: tuple[int, ...] = Field(min_length=1)
+    stages: tuple[int, ...] = Field((0,), min_length=1)
     """The trunk's feature levels that feed the head. The first sets the maps' resolution."""
+    head: Literal["maps", "plain_maps", "dense"] = "maps"
+    """`plain_maps` is the published A+L head: no projection, and an unconstrained FC layer."""
     local_contrast: bool = False
     local_lesions: bool = False
     """Keeps the coarser levels, which blur a map, out of the channels that lesion maps read."""
@@ -42,6 +60,13 @@ class Architecture(Record):
     diagnosis: Literal["fc", "max"] = "fc"
     class_maps: bool = True
     drop_path: Share = 0
+    blocks: tuple[PositiveInt, ...] = ()
+    """Dense head: the width of each block of two convolutions and a pooling."""
+    block_dropout: float = Field(0, ge=0, lt=1)
+    grid: PositiveInt | None = None
+    """Dense head: the side that the features are pooled to."""
+    dense: tuple[PositiveInt, ...] = ()
+    """Dense head: the width of each hidden layer, which `dropout` follows."""
 
 
 class Schedule(Record):
@@ -50,6 +75,12 @@ class Schedule(Record):
     batch: PositiveInt = 12
     trunk_rate: PositiveFloat = 3e-4
     head_rate: PositiveFloat = 2e-3
+    constant_rate: bool = False
+    """In place of a warm-up and a cosine decay."""
+    clip: NonNegativeFloat = 2
+    """The longest gradient; 0 for no limit."""
+    balanced: bool = True
+    """Draws rare classes more often. Otherwise an epoch shows each image once."""
     weight_decay: NonNegativeFloat = 0.05
     frozen: re.Pattern[str] | None = None
     """Parameters whose name holds a match keep their pretrained values."""
@@ -59,6 +90,8 @@ class Schedule(Record):
     """A network meets this by lifting the empty background of its lesion maps."""
     spread_k: PositiveInt | None = None
     """Also asks this many cells of a lesion's map to agree with the image's label."""
+    blends: Share = 0
+    """With a teacher: the share of images that are overlaid with another."""
     compile: bool = False
 
 
@@ -66,21 +99,25 @@ class Augmentation(Record):
     rotation: NonNegativeFloat = 10
     zoom: Share = 0.1
     stretch: Share = 0.1
+    shear: Share = 0
     shift: Share = 0.05
     vertical_flip: bool = False
-    effects: dict[
-        Literal["tone", "colour", "shading", "aperture", "resolution", "noise", "symbol", "bend"],
-        Share,
-    ] = {}
+    effects: dict[Effect, Share] = {}
     """The chance of each effect."""
 
 
 class Crops(Record):
     """Small crops of training images, labelled by whether a lesion's mask falls inside."""
 
-    size: PositiveInt
+    size: PositiveInt | tuple[PositiveInt, ...]
+    """Several sizes take turns."""
     count: PositiveInt
+    sources: PositiveInt = 3
+    """The images that one step's crops are cut from."""
     weight: PositiveFloat = 1
+
+    def size_at(self, step: int) -> int:
+        return self.size if isinstance(self.size, int) else self.size[step % len(self.size)]
 
 
 class Maps(Record):
@@ -111,33 +148,56 @@ class GateSettings(Record):
     """How many times further out than 99% of the validation images a picture may lie."""
 
 
+class Rows(Selection):
+    """Which rows of a label table the recipe uses, and for what."""
+
+    fit_on: tuple[Split, ...] = ("train",)
+    calibrate_on: tuple[Split, ...] = ("val",)
+
+
 class Recipe(Record):
     name: Name
     version: str
     modality: Modality
     passes: PositiveInt = 100
+    """With 1, dropout is for training alone."""
+    rows: Rows = Rows()
     preprocessing: Preprocessing
     vocabulary: Vocabulary
     network: Architecture
     schedule: Schedule
     augmentation: Augmentation = Augmentation()
+    teachers: tuple[str, ...] = ()
+    """Recipes that are trained first. One that is named twice counts twice."""
     crops: Crops | None = None
     maps: Maps = Maps()
     composites: Share = 0
     """The chance that a healthy photograph gets a few of another's masked lesions."""
     assumptions: tuple[Assumption, ...] = ()
+    merged_lesions: dict[str, tuple[str, ...]] = {}
+    """Lesions that count as one when `compare` scores another source."""
     gate: GateSettings | None = GateSettings()
     calibration: Policy = Policy()
     sources: dict[str, Source] = {}
     limits: tuple[str, ...] = ()
     """What the model card must say was not validated."""
 
+    @field_validator("gate", "crops", mode="before")
+    @classmethod
+    def _switched_off(cls, value: Any) -> Any:
+        return None if value is False else value  # TOML has no null
+
     @model_validator(mode="after")
     def _check_head(self) -> Self:
         vocabulary, network = self.vocabulary, self.network
-        if network.diagnosis == "max" and (network.class_maps or vocabulary.exclusive):
+        if not network.trunk and network.head != "dense":
+            raise ValueError("only a dense head can do without a trunk")
+        if network.head == "dense":
+            if network.class_maps or self.crops:
+                raise ValueError("a dense head has no maps: set class_maps and crops to false")
+        elif network.diagnosis == "max" and (network.class_maps or vocabulary.exclusive):
             raise ValueError("a Max diagnosis needs independent classes and class_maps = false")
-        if not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
+        elif not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
             raise ValueError("with class_maps = false, each class needs its signs")
         for assumption in self.assumptions:
             if unknown := set(assumption.labels) - set(vocabulary.findings):
@@ -145,8 +205,8 @@ class Recipe(Record):
         return self
 
 
-def read_recipe(source: str) -> Recipe:
-    """Read a TOML file, or the shipped recipe of that name."""
+def read_recipe(source: str, changes: Sequence[str] = ()) -> Recipe:
+    """Read a TOML file, or the shipped recipe of that name. Each change is a line of TOML."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
 
     def fields_of(path: Path) -> dict[str, Any]:
@@ -156,7 +216,8 @@ def read_recipe(source: str) -> Recipe:
         return _merged(fields_of(shipped.get(base, path.parent / base)), fields) if base else fields
 
     try:
-        return Recipe.model_validate(fields_of(shipped.get(source, Path(source))))
+        fields = fields_of(shipped.get(source, Path(source)))
+        return Recipe.model_validate(reduce(_merged, map(tomllib.loads, changes), fields))
     except OSError as error:
         raise TrainingError(
             f"Recipe {source}: {error.strerror}. The shipped ones are {', '.join(sorted(shipped))}."
@@ -166,6 +227,9 @@ def read_recipe(source: str) -> Recipe:
 
 
 def _merged(base: Any, changes: Any) -> Any:
-    if isinstance(base, dict) and isinstance(changes, dict):
-        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
-    return changes
+    """Tables merge key by key, and `false` in place of another kind of value removes it."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    removed = {k for k, v in changes.items() if v is False and not isinstance(base.get(k, v), bool)}
+    return {key: value for key, value in merged.items() if key not in removed - {"gate"}}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from maculens_training.heads import DenseHead
 from maculens_training.network import Network
 
 EPSILON = 1e-9
@@ -67,6 +68,8 @@ class Decomposition:
         if name == "permute":
             order = arguments[1]
             back = relevance.permute([order.index(axis) for axis in range(len(order))])
+        elif name in ("view", "_unsafe_view"):
+            back = relevance.reshape(x.shape)
         elif name == "upsample_bilinear2d":
             cells = relevance.shape[2:].numel() / x.shape[2:].numel()
             back = F.adaptive_avg_pool2d(relevance, x.shape[2:]) * cells
@@ -110,7 +113,8 @@ def _operation(node: fx.Node) -> str:
 
 def _rectified(node: fx.Node) -> bool:
     name = _operation(node)
-    return name == "relu" or (name.endswith("pool2d") and _rectified(node.all_input_nodes[0]))
+    keeps_sign = name.endswith("pool2d") or name in ("view", "_unsafe_view", "clone")
+    return name == "relu" or (keeps_sign and _rectified(node.all_input_nodes[0]))
 
 
 def _convolution(
@@ -138,14 +142,17 @@ def trace(module: nn.Module, image: Tensor) -> fx.GraphModule:
     return traced
 
 
-class _Features(nn.Module):
-    def __init__(self, trunk: nn.Module) -> None:
+class _Layers(nn.Module):
+    """As far as the layer rules go: to a dense head's logits, or to a map head's features."""
+
+    def __init__(self, network: Network) -> None:
         super().__init__()
-        self.trunk = trunk
+        self.network = network
 
     def forward(self, image: Tensor) -> Tensor:
-        features: Tensor = self.trunk(image)[0]
-        return features
+        features, head = self.network.encode(image)[0], self.network.head
+        output: Tensor = head(features)[0] if isinstance(head, DenseHead) else features
+        return output
 
 
 class Relevance(nn.Module):
@@ -154,17 +161,19 @@ class Relevance(nn.Module):
     def __init__(self, network: Network, pixels: Tensor) -> None:
         super().__init__()
         self.normaliser, self.head = network.normaliser, network.head
-        self.traced = trace(_Features(network.trunk), self.normaliser(pixels))
+        self.traced = trace(_Layers(network), self.normaliser(pixels))
 
     def forward(self, pixels: Tensor, target: Tensor) -> Tensor:
-        trunk = Decomposition(self.traced, self.normaliser(pixels), self.normaliser.bounds)
-        return trunk.to_input(self._to_features(trunk.output, target)).sum((0, 1))
+        layers = Decomposition(self.traced, self.normaliser(pixels), self.normaliser.bounds)
+        return layers.to_input(self._at_output(layers.output, target)).sum((0, 1))
 
-    def _to_features(self, features: Tensor, target: Tensor) -> Tensor:
+    def _at_output(self, features: Tensor, target: Tensor) -> Tensor:
         """Logits have no natural zero, so maps count by probability, and cells by a softmax."""
         head = self.head
-        _, cells = head(features, torch.ones(features.shape[:2]))
-        raising = target @ head.fc_weights().clamp(min=0)
+        if isinstance(head, DenseHead):
+            return F.pad(target, (0, features.shape[1] - target.shape[1]))
+        _, cells = head(features)
+        raising = target @ head.fc_weights().clamp(min=EPSILON)
         maps = raising * cells[0].amax(1).sigmoid()
         relevance = cells[0].softmax(1) * (maps / maps.sum()).T
         x, w = features[0].flatten(1).clamp(min=0), (head.maps.weight * head.readable).clamp(min=0)

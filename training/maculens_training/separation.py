@@ -4,33 +4,47 @@ The training split's masks decide what each one holds. It is still labelled as a
 """
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter
+from torch import Tensor
+from torch.nn import functional as F
 
 from maculens.imaging.preparation import Pixels
 
 Masks = dict[str, NDArray[np.bool_]]
-VISIBLE = 8  # pixels of a mask; with fewer, but some, the label is unknown
+VISIBLE = 4  # pixels of a mask; with fewer, but some, the label is unknown
 
 
-def choose_crop(
-    pixels: Pixels, masks: Masks, size: int, rng: Generator
-) -> tuple[int, int, dict[str, float]]:
-    """The top and left of a crop at a lesion, on tissue or anywhere, and its lesions' labels."""
-    lesion = list(masks.values())[rng.integers(len(masks))][::2, ::2]
-    red = pixels[::2, ::2, 0]
-    places = (lesion if lesion.any() else red >= 0, red >= red.mean(), red >= 0)
-    spots = np.flatnonzero(places[rng.choice(3, p=(0.55, 0.25, 0.2))])
-    spot = 2 * np.array(np.unravel_index(rng.choice(spots), red.shape))
-    corner = spot - (rng.uniform(-0.3, 1.3, 2) * size).astype(int)
-    top, left = corner.clip(0, np.array(pixels.shape[:2]) - size)
-    areas = {name: mask[top : top + size, left : left + size].sum() for name, mask in masks.items()}
-    return (
-        top,
-        left,
-        {n: 1 if area >= VISIBLE else np.nan if area else 0 for n, area in areas.items()},
+def cut_crops(
+    images: Tensor, masks: Tensor, known: Tensor, size: int, each: int
+) -> tuple[Tensor, Tensor]:
+    """Crops at a lesion, on tissue or anywhere, and whether each lesion falls inside.
+
+    `masks` is images by lesions by pixels, and `known` says which of them can be believed.
+    """
+    (height, width), device = images.shape[2:], images.device
+    lesions = F.max_pool2d(masks.float(), 4).flatten(2)
+    detail = F.avg_pool2d(images[:, :1] - images[:, :1].mean((2, 3), keepdim=True), 4).flatten(1)
+    chances = (
+        0.55 * F.normalize(F.normalize(lesions, 1, 2).sum(1), 1)
+        + 0.25 * F.normalize(detail.clamp(min=0), 1)
+        + 0.2 / detail.shape[1]
     )
+    spots = torch.multinomial(chances, each, replacement=True).flatten()
+    corners = (
+        (4 * centre - size * (1.6 * torch.rand(len(spots), device=device) - 0.3))
+        .long()
+        .clamp(0, side - size)
+        for centre, side in ((spots // (width // 4), height), (spots % (width // 4), width))
+    )
+    rows, columns = (corner[:, None] + torch.arange(size, device=device) for corner in corners)
+    source = torch.arange(len(spots), device=device) // each
+    window = (source[:, None, None], slice(None), rows[:, :, None], columns[:, None])
+    areas = masks[window].sum((1, 2))
+    unknown = ~known[source] | ((areas > 0) & (areas < VISIBLE))
+    return images[window].permute(0, 3, 1, 2), (areas > 0).float().masked_fill(unknown, torch.nan)
 
 
 def transplant(
@@ -58,6 +72,6 @@ def transplant(
         opacity = (2 * gaussian_filter(inner, 1.2)).clip(0, 1)[..., None] * rng.uniform(0.7, 1.1)
         top, left = (rng.uniform(0.17, 0.83, 2) * everything.shape - size / 2).astype(int)
         result[top : top + size, left : left + size] *= 1 + (ratio - 1) * opacity
-        if inner.sum() >= VISIBLE:
+        if inner.sum() >= 2 * VISIBLE:
             copied.add(str(name))
     return result.clip(0, 255).astype(np.uint8) if copied else healthy, sorted(copied)

@@ -1,120 +1,167 @@
-"""Label tables: one row for each image, with 1, 0 or blank (unknown) for each finding."""
+"""Labels to cases: 1, 0 or unknown for each finding, with every fault named before any work."""
 
-import csv
+import hashlib
 import math
-from collections import Counter
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maculens.errors import LabelError, RequestError
-from maculens.imaging.decoding import decode
-from maculens.imaging.source import Picture
-from maculens.inference.vocabulary import Vocabulary
+from maculens.evaluation.cases import Case
+from maculens.evaluation.notices import notice
+from maculens.evaluation.sheets import SPLIT_NAMES, Row, Sheet, as_name, read_sheet
+from maculens.evaluation.splitting import with_splits
+from maculens.inference.runtime import usable_cores
+from maculens.inference.vocabulary import NORMAL, OTHER, Record, Vocabulary
 
-SPLITS = ("train", "val", "test")
-_VALUES = {"": math.nan} | dict.fromkeys(("1", "1.0", "yes", "true"), 1.0)
-_VALUES |= dict.fromkeys(("0", "0.0", "no", "false"), 0.0)
+_VALUES = {"": math.nan} | dict.fromkeys(("1", "yes", "y", "true"), 1.0)
+_VALUES |= dict.fromkeys(("0", "no", "n", "false"), 0.0)
+_COLUMNS = {"image", "frame", "patient", "split", "source", "source_label", "diagnosis"}
 
 
-@dataclass(frozen=True)
-class Case:
-    image: Path
-    split: str
-    patient: str
-    source: str
-    source_label: str
-    labels: NDArray[np.float32]
-    """One value for each of the vocabulary's findings; NaN where unknown."""
-    masks: dict[str, Path]
+class Selection(Record):
+    """The rows whose `source` and `source_label` match."""
 
-    def picture(self) -> Picture:
+    source: re.Pattern[str] = re.compile("(?s).*")
+    source_label: re.Pattern[str] = re.compile("(?s).*")
+
+    def of(self, sheet: Sheet) -> Sheet:
+        return sheet._replace(
+            rows=[
+                row
+                for row in sheet.rows
+                if self.source.fullmatch(row.cells.get("source", "").lower())
+                and self.source_label.fullmatch(row.cells.get("source_label", ""))
+            ]
+        )
+
+
+def read_cases(source: Path, vocabulary: Vocabulary) -> list[Case]:
+    return cases_of(read_sheet(source), vocabulary)
+
+
+def cases_of(sheet: Sheet, vocabulary: Vocabulary) -> list[Case]:
+    """Check each row and decode each image. Without a `split` column, split by patient."""
+    _check_columns(sheet, vocabulary)
+
+    def read(row: Row) -> tuple[Case, bytes]:
         try:
-            return decode(self.image.read_bytes())
-        except RequestError as error:
-            raise LabelError(f"{self.image}: {error}") from None
+            return _inspect(_case(row.cells, sheet, vocabulary))
+        except (LabelError, RequestError, OSError) as error:
+            raise LabelError(f"{row.where}: {str(error).rstrip('.')}.") from None
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        cases, digests = zip(*pool.map(read, sheet.rows), strict=True)
+    firsts, sides, twins = dict[bytes, int](), dict[str, str](), []
+    for index, (row, case, digest) in enumerate(zip(sheet.rows, cases, digests, strict=True)):
+        if (side := sides.setdefault(case.patient, case.split)) != case.split:
+            raise LabelError(f"{row.where}: this {case.split} patient is also in {side}.")
+        if (first := firsts.setdefault(digest, index)) != index:
+            twin = cases[first]
+            message = f"{row.where}: {case.image.name} is the same picture as {twin.image.name}"
+            if twin.split != case.split:
+                raise LabelError(f"{message}, which is in {twin.split}. Keep one.")
+            differs = (abs(twin.labels - case.labels) == 1).any()
+            notice(f"{message}{', with other labels' if differs else ''}.")
+            twins.append((first, index))
+    if "split" in sheet.columns:
+        return list(cases)
+    return with_splits(list(cases), [_kind(row.cells) for row in sheet.rows], twins)
 
 
-def read_cases(table: Path, vocabulary: Vocabulary) -> list[Case]:
-    """Read the whole table, or say which row is at fault."""
-    cases, sides = [], dict[str, str]()
-    for number, row in _rows(table, vocabulary):
-        try:
-            case = _case(row, table.parent, vocabulary)
-            if (side := sides.setdefault(case.patient, case.split)) != case.split:
-                raise LabelError(f"this {case.split} patient is also in {side}")
-        except LabelError as error:
-            raise LabelError(f"{table}, row {number}: {error}.") from None
-        cases.append(case)
-    return cases
-
-
-def in_split(cases: list[Case], split: str) -> list[Case]:
-    if chosen := [case for case in cases if case.split == split]:
-        return chosen
-    raise LabelError(f"The label table has no row whose split is {split}.")
-
-
-def patient_weights(cases: list[Case]) -> NDArray[np.float64]:
-    """1 for a patient's two eyes, and less for each of dozens of near-identical slices."""
-    images = Counter(case.patient for case in cases)
-    return np.array([min(2 / images[case.patient], 1) ** 0.5 for case in cases])
-
-
-def _rows(table: Path, vocabulary: Vocabulary) -> list[tuple[int, dict[str, str]]]:
-    """The rows under the header, which is the first row that has a cell named `image`."""
-    try:
-        lines = table.read_text("utf-8-sig").splitlines(keepends=True)
-    except (OSError, UnicodeError) as error:
-        raise LabelError(f"{table} cannot be read as a UTF-8 CSV file: {error}") from None
-    headers = (
-        (start, delimiter, [name.strip().lower() for name in cells])
-        for start, line in enumerate(lines)
-        for delimiter in ",;\t|"
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+def _kind(cells: dict[str, str]) -> tuple[str, ...]:
+    """From the text alone, so that every command and every model divides a table alike."""
+    present = (
+        n for n, text in cells.items() if n not in _COLUMNS and _VALUES.get(_word(text)) == 1
     )
-    start, delimiter, header = next((h for h in headers if "image" in h[2]), (0, ",", []))
-    classes = ["diagnosis"] if vocabulary.exclusive else vocabulary.classes
-    for name in ("image", "split", *classes, *vocabulary.lesions):
-        if header.count(name) != 1:
-            raise LabelError(f"{table} needs exactly one column named {name}.")
-    rows = []
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    for number, cells in enumerate(reader, start + 2):
-        cells = [cell.strip() for cell in cells]
-        if any(cells[len(header) :]):
-            raise LabelError(f"{table}, row {number}: it has more cells than the header.")
-        if any(cells):
-            rows.append(
-                (number, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False)))
-            )
-    return rows
+    return as_name(cells.get("diagnosis", "")), *sorted(present)
 
 
-def _case(row: dict[str, str], folder: Path, vocabulary: Vocabulary) -> Case:
-    if vocabulary.exclusive:
-        diagnosis = _choice(row, "diagnosis", ["", *vocabulary.classes])
-        row |= {name: diagnosis and str(int(diagnosis == name)) for name in vocabulary.classes}
-    image = folder / PureWindowsPath(row["image"]).as_posix()
+def unused_findings(sheet: Sheet, vocabulary: Vocabulary) -> list[str]:
+    """The yes-or-no columns that name none of the findings."""
+    known = {"", *_COLUMNS, *map(as_name, [*vocabulary.findings, *vocabulary.not_assessed])}
+    values = {
+        column: {_word(row.cells.get(column, "")) for row in sheet.rows}
+        for column in sheet.columns
+        if column not in known
+    }
+    return [column for column, seen in values.items() if any(seen) and seen <= set(_VALUES)]
+
+
+def by_diagnosis(columns: Iterable[str], vocabulary: Vocabulary) -> bool:
+    """Whether a row names one class. Beside columns for independent ones, a diagnosis is a note."""
+    return vocabulary.exclusive or set(columns).isdisjoint(map(as_name, vocabulary.classes))
+
+
+def _check_columns(sheet: Sheet, vocabulary: Vocabulary) -> None:
+    if not sheet.rows:
+        raise LabelError("The labels name no image that can be used.")
+    named = {as_name(name) for name in vocabulary.findings}
+    for column in unused_findings(sheet, vocabulary):
+        if meant := get_close_matches(column, named - set(sheet.columns), 1, 0.65):
+            raise LabelError(f"There is no column named {meant[0]}. Rename or remove {column}.")
+    if not {"diagnosis", *map(as_name, vocabulary.classes)} & set(sheet.columns):
+        classes = ", ".join(vocabulary.classes)
+        raise LabelError(f"The labels need a column named diagnosis, or one of: {classes}.")
+
+
+def _case(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> Case:
+    image = sheet.folder / PureWindowsPath(cells.get("image", "")).as_posix()
     if not image.is_file():
         raise LabelError("its image does not exist (paths are relative to the table)")
-    masks = {name: folder / "masks" / name / f"{image.stem}.png" for name in vocabulary.lesions}
-    labels = [_VALUES[_choice(row, name, list(_VALUES))] for name in vocabulary.findings]
+    if (frame := cells.get("frame")) and not (frame.isdecimal() and int(frame)):
+        raise LabelError(f"frame is {frame!r}, and must be a number from 1")
+    masks = {n: sheet.folder / "masks" / n / f"{image.stem}.png" for n in vocabulary.lesions}
     return Case(
         image=image,
-        split=_choice(row, "split", list(SPLITS)),
-        patient=(row.get("patient") or str(image)).lower(),
-        source=(row.get("source") or "all").lower(),
-        source_label=row.get("source_label", ""),
-        labels=np.array(labels, np.float32),
+        split=SPLIT_NAMES[_choice(cells, "split", [*SPLIT_NAMES])]
+        if "split" in sheet.columns
+        else "",
+        patient=cells.get("patient", "").lower(),
+        source=(cells.get("source") or "all").lower(),
+        source_label=cells.get("source_label", ""),
+        labels=np.array(_labels(cells, sheet, vocabulary), np.float32),
         masks={name: path for name, path in masks.items() if path.exists()},
+        frame=int(frame) if frame else None,
     )
 
 
-def _choice(row: dict[str, str], column: str, allowed: list[str]) -> str:
-    if (value := row[column].lower()) not in allowed:
-        choices = ", ".join(choice or "blank" for choice in allowed)
-        raise LabelError(f"{column} is {row[column]!r}, and must be one of {choices}")
+def _labels(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> list[float]:
+    labels = {n: _VALUES[_choice(cells, as_name(n), [*_VALUES])] for n in vocabulary.findings}
+    if not by_diagnosis(sheet.columns, vocabulary):
+        return list(labels.values())
+    answers = [*map(as_name, vocabulary.classes), *([] if vocabulary.rivals else [NORMAL, OTHER])]
+    said = {_choice(cells, "diagnosis", ["", *answers])} - {""}
+    said |= {as_name(name) for name in vocabulary.classes if labels[name] == 1}
+    if len(said) > 1:
+        raise LabelError(f"{' and '.join(sorted(said))} exclude each other")
+    for name, label in vocabulary.classes.items():
+        present = as_name(name) in said or (label.catch_all and NORMAL not in said)
+        labels[name] = present if said else math.nan
+    return list(labels.values())
+
+
+def _choice(cells: dict[str, str], column: str, allowed: list[str]) -> str:
+    text = cells.get(column, "")
+    if (value := _word(text)) not in allowed:
+        choices = "1, 0, yes, no or blank" if "yes" in allowed else ", ".join(filter(None, allowed))
+        raise LabelError(f"{column} is {text!r}, and must be one of {choices}")
     return value
+
+
+def _word(text: str) -> str:
+    """In any letter case, and a 0 or 1 in any of a spreadsheet's number formats."""
+    return re.sub(r"^([01])([.,]0+)?(e\+0+)?$", r"\1", as_name(text))
+
+
+def _inspect(case: Case) -> tuple[Case, bytes]:
+    """The case with its patient, from the DICOM tags if need be, and a digest of its pixels."""
+    source = case.opened()
+    tagged = str(source.header.get("PatientID") or "").lower() if source.header else ""
+    digest = hashlib.sha256(next(source.frames()).image.tobytes()).digest()
+    return replace(case, patient=case.patient or tagged or str(case.image)), digest

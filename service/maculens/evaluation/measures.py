@@ -1,6 +1,7 @@
 """The report's figures. A refused image counts as the worst answer that it could have had."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from maculens.evaluation import statistics
 from maculens.evaluation.readings import Reading
 from maculens.evaluation.statistics import Flags, rate, share
 from maculens.evaluation.truth import eye_groups
+from maculens.imaging.preparation import Box
 from maculens.inference.maps import read_levels
 from maculens.inference.sampling import Scores
 from maculens.inference.vocabulary import NORMAL, Vocabulary
@@ -146,8 +148,14 @@ def _uncertainty(sample: Sample) -> Figures:
     }
 
 
+def mask_cells(path: Path, size: tuple[int, int], box: Box) -> Flags:
+    """For each cell of a map, row by row: whether any of the mask falls in it."""
+    with Image.open(path) as mask:
+        return np.asarray(mask.convert("F").resize(size, Image.Resampling.BOX, box)).ravel() > 0
+
+
 def _maps(readings: list[Reading]) -> Figures:
-    """Each served 8-bit map against its mask. A cell is lesion if any of the mask falls in it."""
+    """Each served 8-bit map against its mask."""
     scored: dict[str, list[tuple[Flags, Scores]]] = {}
     masked = Counter(name for reading in readings for name in reading.case.masks)
     for reading in readings:
@@ -155,13 +163,8 @@ def _maps(readings: list[Reading]) -> Figures:
             finding = reading.analysis.lesions.get(name)
             if finding and finding.map:
                 levels = read_levels(finding.map)
-                with Image.open(path) as mask:
-                    cells = mask.convert("F").resize(
-                        levels.size, Image.Resampling.BOX, finding.map.box
-                    )
-                scored.setdefault(name, []).append(
-                    (np.asarray(cells).ravel() > 0, np.asarray(levels).ravel())
-                )
+                touched = mask_cells(path, levels.size, finding.map.box)
+                scored.setdefault(name, []).append((touched, np.asarray(levels).ravel()))
     return {
         name: {
             "images": masked[name],

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from maculens.evaluation.measures import Figures, Sample
-from maculens.inference.maps import Canvas, encode_image, read_levels
+from maculens.inference.maps import Canvas, encode_jpeg, read_levels
 
 WORST = 12
 
@@ -74,6 +74,6 @@ def worst_errors(sample: Sample) -> list[dict[str, str]]:
             f"{int(sample.truth[row, column])}, and was given {finding.probability:.2f}"
         )
         gallery.append(
-            {"url": "data:image/jpeg;base64," + encode_image(picture, "JPEG"), "caption": caption}
+            {"url": "data:image/jpeg;base64," + encode_jpeg(picture), "caption": caption}
         )
     return gallery

@@ -8,12 +8,12 @@ from rich.progress import track
 from scipy.ndimage import binary_erosion, binary_fill_holes
 
 from maculens.analyzer import Analyzer
-from maculens.evaluation.labels import Case
+from maculens.evaluation.cases import Case
 from maculens.imaging.preparation import Pixels, prepare
 from maculens.inference.bundle import Bundle
 from maculens.inference.sampling import Scores, to_probabilities
 from maculens.inference.vocabulary import Modality
-from maculens.results import Analysis
+from maculens.results import Analysis, Options
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def read_all(analyzer: Analyzer, bundle: Bundle, cases: list[Case]) -> list[Read
             to_probabilities(bundle.plain_logits(bundle.encode(version)), manifest)
             for version in (pixels, hide_retina(pixels, manifest.modality))
         )
-        readings.append(Reading(case, analyzer.analyze(case.image), plain, hidden))
+        readings.append(Reading(case, analyzer.read(case.opened(), Options()), plain, hidden))
     return readings
 
 

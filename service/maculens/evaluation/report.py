@@ -7,27 +7,31 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from maculens.analyzer import Analyzer
-from maculens.errors import BundleError
-from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.cases import Case, in_split
+from maculens.evaluation.labels import read_cases
 from maculens.evaluation.measures import Figures, Sample, measure
 from maculens.evaluation.plots import plots, worst_errors
 from maculens.evaluation.readings import read_all
 from maculens.evaluation.tables import detail_tables, summary_tables
+from maculens.inference.bundle import find_bundle
 from maculens.inference.manifest import Manifest
 
 
-def evaluate_bundle(folder: Path, table: Path, split: str, out: Path) -> Figures:
-    analyzer = Analyzer(folder)
-    bundle, *others = analyzer.bundles.values()
-    if others:
-        raise BundleError(f"{folder} holds several bundles. Name one of them.")
-    manifest = bundle.manifest
-    readings = read_all(analyzer, bundle, in_split(read_cases(table, manifest.vocabulary), split))
+def evaluate_bundle(source: Path, labels: Path, split: str, out: Path) -> Figures:
+    analyzer = Analyzer(find_bundle(source))
+    (bundle,) = analyzer.bundles.values()
+    cases = in_split(read_cases(labels, bundle.manifest.vocabulary), split)
+    return evaluate_cases(analyzer, cases, split, out)
+
+
+def evaluate_cases(analyzer: Analyzer, cases: list[Case], split: str, out: Path) -> Figures:
+    (bundle,) = analyzer.bundles.values()
+    manifest, readings = bundle.manifest, read_all(analyzer, bundle, cases)
     model = {"name": manifest.name, "version": manifest.version, "checksums": manifest.checksums}
     figures = {"model": model, "split": split} | measure(readings, manifest.vocabulary)
     gallery = worst_errors(Sample(readings, manifest.vocabulary))
     tables = [*summary_tables(figures), *detail_tables(figures, manifest.vocabulary)]
-    page = _render(
+    page = render(
         "report.html", manifest, split=split, tables=tables, plots=plots(figures), gallery=gallery
     )
     out.mkdir(parents=True, exist_ok=True)
@@ -55,12 +59,12 @@ def headline(figures: Figures) -> Figures:
 
 
 def model_card(manifest: Manifest, figures: Figures, limits: tuple[str, ...]) -> str:
-    return _render(
+    return render(
         "card.md", manifest, split=figures["split"], tables=summary_tables(figures), limits=limits
     )
 
 
-def _render(template: str, manifest: Manifest, **values: Any) -> str:
+def render(template: str, manifest: Manifest, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("maculens.evaluation"),
         autoescape=select_autoescape(),

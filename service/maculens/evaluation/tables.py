@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import rich.console
+import rich.table
+
 from maculens.evaluation.measures import Figures
 from maculens.inference.vocabulary import Vocabulary
 
@@ -11,6 +14,12 @@ class Table(NamedTuple):
     note: str
     header: list[str]
     rows: list[list[str]]
+
+    def show(self) -> None:
+        table = rich.table.Table(*self.header, title=self.title, caption=self.note)
+        for row in self.rows:
+            table.add_row(*row)
+        rich.console.Console(markup=False).print(table)
 
 
 def summary_tables(figures: Figures) -> list[Table]:

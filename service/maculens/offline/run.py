@@ -3,9 +3,6 @@
 import base64
 import hashlib
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,52 +12,23 @@ from rich.progress import Progress
 
 from maculens.analyzer import Analyzer
 from maculens.errors import RequestError, UnreadableFile
-from maculens.imaging.decoding import SIGNATURE_BYTES, format_of
-from maculens.inference.runtime import usable_cores
+from maculens.imaging.finding import images_below
 from maculens.offline.records import Csv, JsonLines, resume
+from maculens.parallel import Crew
 from maculens.results import Analysis, Problem
 
 Outcome = Analysis | Problem | None  # None: an earlier run has done it
-_SUFFIXES = {
-    ".bmp",
-    ".dcm",
-    ".j2k",
-    ".jp2",
-    ".jpeg",
-    ".jpg",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
 
 
 def find_images(paths: list[Path], excluded: Path | None) -> list[Path]:
-    """The named files, and those below the named folders that are images by name or by content."""
-    found: list[Path] = []
-    for path in paths:
-        visible = (p for p in sorted(path.rglob("*")) if not _is_hidden(p.relative_to(path)))
-        below = (p for p in visible if p.is_file() and _is_image(p))
-        found += below if path.is_dir() else [path]
+    """The named files, and the images below the named folders."""
+    found = [each for path in paths for each in (images_below(path) if path.is_dir() else [path])]
     skipped = excluded.resolve() if excluded else None
     return [path for path in dict.fromkeys(found) if not _is_overlay(path, skipped)]
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
-
-
 def _is_overlay(path: Path, folder: Path | None) -> bool:
     return path.name.endswith(".overlay.jpg") and path.resolve().parent == folder
-
-
-def _is_image(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return path.suffix.lower() in _SUFFIXES or bool(format_of(file.read(SIGNATURE_BYTES)))
-    except OSError:
-        return True  # so that it is reported
 
 
 def analyze_files(
@@ -101,7 +69,7 @@ def analyze_files(
         Progress(console=console, disable=hidden, redirect_stdout=False) as progress,
     ):
         output.write("" if out else layout.header)
-        outcomes = zip(files, _in_order(work, files), strict=True)
+        outcomes = zip(files, Crew(analyzer.callers, "files").map(work, files), strict=True)
         for path, outcome in progress.track(outcomes, len(files), description="Analysing"):
             if isinstance(outcome, Problem):
                 failures += 1
@@ -122,18 +90,6 @@ def _read(path: Path, analyzer: Analyzer) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise UnreadableFile(f"The file cannot be read: {error.strerror}.") from None
-
-
-def _in_order(work: Callable[[Path], Outcome], files: list[Path]) -> Iterator[Outcome]:
-    """Unlike `Executor.map`, this runs only a little ahead, so memory is flat and Ctrl-C quick."""
-    cores = usable_cores()
-    pending: deque[Future[Outcome]] = deque()
-    with ThreadPoolExecutor(cores) as pool:
-        for path in files:
-            pending.append(pool.submit(work, path))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
 
 
 def _move_overlays(analysis: Analysis, prefix: Path) -> None:

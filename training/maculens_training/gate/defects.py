@@ -8,7 +8,7 @@ from numpy.random import Generator
 from PIL import Image, ImageChops, ImageFilter
 
 from maculens.inference.vocabulary import Modality
-from maculens_training.augmentation import add_noise, circular, smooth_field
+from maculens_training.gate.drawing import add_noise, circular, smooth_field
 
 
 class Defect(NamedTuple):

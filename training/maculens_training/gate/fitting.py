@@ -5,22 +5,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maculens.evaluation.labels import Case
+from maculens.evaluation.cases import Case
 from maculens.imaging.decoding import decode
 from maculens.imaging.preparation import Pixels, prepare
 from maculens.inference.manifest import Check
 from maculens.inference.sampling import Scores
-from maculens_training.augmentation import add_noise, augment, to_image
+from maculens_training.augmentation import augment
 from maculens_training.gate.defects import DEFECTS, harmless
+from maculens_training.gate.drawing import add_noise
 from maculens_training.gate.foreign import foreign_picture
 from maculens_training.network import Encoder
 from maculens_training.recipe import GateSettings, Recipe
 
 READABLE, FOREIGN = 0, 1  # the defects follow
+AXES = 256
 _NOT_A_RETINA = "This is not a picture that the model knows. Send one {}, with nothing around it."
 _KINDS = {"fundus": "colour fundus photograph of the macula", "oct": "upright macular OCT B-scan"}
 _COLOUR_CHECKS = (
@@ -58,7 +61,11 @@ class Gate(nn.Module):
         scaled = (readable - self.mean) / self.spread
         size = scaled.shape[1]
         variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
-        self.whiten = nn.Buffer(axes / (variances.clamp(min=0) + 0.1).sqrt())
+        # Only the main axes are stored. The others are too faint to estimate, and count alike.
+        main = min(AXES, size - 1)
+        self.faint = float(variances[:-main].mean().clamp(min=0)) + 0.1
+        self.axes = nn.Buffer(axes[:, -main:].contiguous())
+        self.variances = nn.Buffer(variances[-main:].clamp(min=0) + 0.1)
         self.classifier = nn.Sequential(
             nn.Dropout(0.2), nn.Linear(size, 128), nn.ReLU(), nn.Linear(128, causes)
         )
@@ -69,8 +76,13 @@ class Gate(nn.Module):
 
     def forward(self, summary: Tensor) -> Tensor:
         logits = self.logits(summary)
-        distance = (((summary - self.mean) / self.spread) @ self.whiten).square().mean(1, True)
-        scores = [logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2]
+        scaled = (summary - self.mean) / self.spread
+        along = (scaled @ self.axes).square()
+        rest = (scaled.square().sum(1, True) - along.sum(1, True)).clamp(min=0)
+        distance = ((along / self.variances).sum(1, True) + rest / self.faint) / scaled.shape[1]
+        odds, far = logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2
+        # Florid disease can look foreign to the classifier, yet it lies among the familiar.
+        scores = [odds[:, :1] + 3 * far, odds[:, 1:], far]
         if self.colour:  # scaled to outweigh the other scores, and so to name the cause
             red, green, blue = summary[:, :3].split(1, 1)
             scores.append(50 * (blue - red) / (blue + red + 0.05))
@@ -80,6 +92,7 @@ class Gate(nn.Module):
 
 def make_examples(encoder: Encoder, cases: list[Case], recipe: Recipe, count: int) -> Examples:
     rng = np.random.default_rng(recipe.schedule.seed)
+    torch.manual_seed(recipe.schedule.seed)
     if recipe.gate and (doubtful := recipe.gate.doubtful):
         cases = [case for case in cases if not doubtful.search(case.source_label)]
     defects = len(DEFECTS[recipe.modality])
@@ -96,8 +109,10 @@ def _example(case: Case, cause: int, recipe: Recipe, rng: np.random.Generator) -
     if cause == READABLE and rng.random() < 0.25:
         return pixels
     # Mild geometry: a turned or shrunken frame would look like a hidden or off-centre one.
-    settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02})
-    image = to_image(augment(pixels, {}, settings, rng)[0] if rng.random() < 0.7 else pixels)
+    settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02, "zoom": 0.15})
+    if rng.random() < 0.7:
+        pixels = augment(torch.tensor(pixels[None]), settings)[0][0].numpy()
+    image = Image.fromarray(pixels.squeeze())
     if cause == READABLE:
         image = harmless(image, recipe.modality, rng)
     elif cause == FOREIGN:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont, ImageOps
 
-from maculens_training.augmentation import add_noise, circular, smooth_field
+from maculens_training.gate.drawing import add_noise, circular, smooth_field
 
 SIDE = 384
 SIZE = (SIDE, SIDE)
