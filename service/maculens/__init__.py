@@ -4,5 +4,5 @@ from maculens.analyzer import Analyzer
 from maculens.errors import MaculensError
 from maculens.results import Analysis
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Analysis", "Analyzer", "MaculensError", "__version__"]

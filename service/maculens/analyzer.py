@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from maculens.imaging.decoding import open_source
 from maculens.imaging.source import Limits, Picture, Source
 from maculens.inference.bundle import Bundle, open_bundles
 from maculens.inference.decisions import diagnose, merge_referrals, refer, refer_unread
-from maculens.inference.frames import read_frame
+from maculens.inference.frames import FrameReading, Stage, read_frame
 from maculens.inference.maps import render_preview
 from maculens.inference.rendering import render
 from maculens.inference.routing import apparent_modality
 from maculens.inference.runtime import Device, Runtime
 from maculens.inference.vocabulary import Vocabulary
 from maculens.inference.volume import Volume
+from maculens.parallel import Crew
 from maculens.results import Analysis, ModelIdentity, Options, SourceImage
 
 PREVIEW_SIDE = 2048
@@ -37,9 +38,15 @@ class Analyzer:
         device: Device = "auto",
         threads: int | None = None,
         limits: Limits | None = None,
+        batching: bool = False,
     ) -> None:
-        self.bundles = open_bundles(Path(models) if models else None, Runtime(device, threads))
+        self._runtime = Runtime(device, threads, batching=batching)
+        self.bundles = open_bundles(Path(models) if models else None, self._runtime)
         self.limits = limits or Limits()
+        on_gpu = any(bundle.device == "cuda" for bundle in self.bundles.values())
+        self.callers = self._runtime.threads * (2 if on_gpu else 1)
+        """How many threads keep the cores busy: one that waits for a GPU leaves its core idle."""
+        self._frame_crew = Crew(self.callers, "frames")
 
     def analyze(self, image: bytes | str | os.PathLike[str], **options: Any) -> Analysis:
         """Analyse a file or its bytes. The options are the query parameters of /v1/analyze."""
@@ -47,15 +54,20 @@ class Analyzer:
         data = image if isinstance(image, bytes) else Path(image).read_bytes()
         return self.read(open_source(data, self.limits), asked)
 
-    def read(self, source: Source, asked: Options) -> Analysis:
+    def read(self, source: Source, asked: Options, stage: Stage = nullcontext) -> Analysis:
         """Analyse an opened file, with options that have been checked."""
+        with self._runtime.reading():
+            return self._read(source, asked, stage)
+
+    def _read(self, source: Source, asked: Options, stage: Stage) -> Analysis:
         if source.laterality and asked.laterality not in (None, source.laterality):
             raise InvalidOption("laterality: it contradicts the DICOM tag. Leave it out.")
         if source.unsupported:
             detail = f"This is not {' or '.join(_KINDS.values())}. {source.unsupported}"
             return _unsupported("dicom_tags", detail, _identity(source, source, asked))
         pictures = source.frames()
-        first = next(pictures)
+        with stage("decode"):
+            first = next(pictures)
         known = _identity(source, first, asked)
         known["preview"] = render_preview(first, PREVIEW_SIDE) if asked.preview else None
         modality = apparent_modality(first.image)
@@ -72,7 +84,18 @@ class Analyzer:
             return _unsupported("several_photographs", detail, known)
         if asked.explain and not bundle.explains:
             raise InvalidOption("explain: this model has no relevance graph. Use its maps.")
-        return _read_frames(chain([first], pictures), source.count, bundle, asked, known)
+
+        def read_one(numbered: tuple[int, Picture]) -> FrameReading:
+            with self._runtime.reading():
+                return read_frame(*numbered, bundle, asked, stage)
+
+        frames = enumerate(chain([first], pictures), 1)
+        readings = (
+            self._frame_crew.map(read_one, frames) if source.count > 1 else map(read_one, frames)
+        )
+        volume = Volume(readings, source.count, bundle.manifest.vocabulary, previews=asked.preview)
+        with stage("render"):
+            return _conclude(volume, bundle, asked, known)
 
     def default_bundle(self, modality: str) -> Bundle | None:
         """The bundle that is named after the modality, else the first of that modality."""
@@ -113,12 +136,8 @@ def _unsupported(cause: str, detail: str, known: dict[str, Any]) -> Analysis:
     return Analysis(status="unsupported", cause=cause, detail=detail, referral=referral, **known)
 
 
-def _read_frames(
-    pictures: Iterator[Picture], count: int, bundle: Bundle, asked: Options, known: dict[str, Any]
-) -> Analysis:
-    manifest, vocabulary = bundle.manifest, bundle.manifest.vocabulary
-    readings = (read_frame(n, picture, bundle, asked) for n, picture in enumerate(pictures, 1))
-    volume = Volume(readings, count, vocabulary, previews=asked.preview)
+def _conclude(volume: Volume, bundle: Bundle, asked: Options, known: dict[str, Any]) -> Analysis:
+    manifest, vocabulary, count = bundle.manifest, bundle.manifest.vocabulary, len(volume.frames)
     failed = volume.refusal()
     known["model"] = ModelIdentity(
         name=manifest.name, version=manifest.version, sha256=bundle.sha256

@@ -31,6 +31,7 @@ class Settings(BaseSettings):
     models: Path | None = None
     device: Device = "auto"
     threads: PositiveInt | None = None
+    batching: bool = False
 
     max_upload_mb: PositiveFloat = Limits.image_bytes / 1e6
     max_megapixels: PositiveFloat = Limits.image_pixels / 1e6

@@ -1,19 +1,22 @@
 """The worker threads, and the bounded queue in front of them."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from fastapi import Response
+from fastapi import Request, Response
 
-from maculens.errors import Overloaded
+from maculens.errors import ClientGone, Overloaded
 from maculens.settings import Settings
 
 T = TypeVar("T")
 LIGHT = 16
 _FULL = "The service is full. Try again shortly."
+_current: ContextVar["Ticket"] = ContextVar("ticket")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Workers:
     def bytes(self) -> int:
         return sum(self.sizes.values())
 
+    def check_room(self) -> None:
+        if self.requests >= self.settings.max_queue:
+            raise Overloaded(_FULL)
+
 
 class Ticket:
     """One request's share. While it uploads it holds bytes only, so a slow client blocks nobody."""
@@ -48,9 +55,12 @@ class Ticket:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.size = 0
+        self.waited = 0.0
+        """Seconds in the queue."""
+        self.abandoned = False
 
     def __enter__(self) -> Self:
-        self._check_room()
+        self._workers.check_room()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -63,18 +73,20 @@ class Ticket:
         if self._workers.bytes - max(sizes.values()) > self._workers.settings.max_queue_mb * 1e6:
             raise Overloaded(_FULL)
 
-    async def run(self, plan: Callable[[], Job]) -> Response:
+    async def run(self, request: Request, plan: Callable[[], Job]) -> Response:
         def start() -> Response | Job:
             job = plan()
             return job if job.work > LIGHT else job.run()
 
         workers = self._workers
-        self._check_room()
+        workers.check_room()
         workers.requests += 1
+        watch = asyncio.create_task(self._watch(request))
         try:
-            outcome = await _in_pool(workers.light, start)
+            outcome = await self._in_pool(workers.light, start)
             return await self._run_heavy(outcome) if isinstance(outcome, Job) else outcome
         finally:
+            watch.cancel()
             workers.requests -= 1
 
     async def _run_heavy(self, job: Job) -> Response:
@@ -83,14 +95,28 @@ class Ticket:
             raise Overloaded(_FULL)
         workers.work += job.work
         try:
-            return await _in_pool(workers.heavy, job.run)
+            return await self._in_pool(workers.heavy, job.run)
         finally:
             workers.work -= job.work
 
-    def _check_room(self) -> None:
-        if self._workers.requests >= self._workers.settings.max_queue:
-            raise Overloaded(_FULL)
+    async def _in_pool(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        queued = time.perf_counter()
+
+        def begin() -> T:
+            self.waited += time.perf_counter() - queued
+            _current.set(self)
+            stop_if_abandoned()
+            return work()
+
+        return await asyncio.wrap_future(pool.submit(copy_context().run, begin))
+
+    async def _watch(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.abandoned = True
 
 
-async def _in_pool(pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(pool, work)
+def stop_if_abandoned() -> None:
+    """For a worker to call between the steps of a request."""
+    if _current.get().abandoned:
+        raise ClientGone

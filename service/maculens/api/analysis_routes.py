@@ -88,12 +88,12 @@ async def analyze_batch(
         try:
             return service.read(open_source(data, service.limits), options)
         except RequestError as error:
-            service.metrics.problems.labels(error.code).inc()
-            return Problem.of(error)
+            return service.report(Problem.of(error))
 
     def plan(files: list[bytes]) -> Job:
         return Job(
-            service.work_in(files), lambda: json_reply(Batch(results=[*map(outcome, files)]))
+            service.work_in(files),
+            lambda: json_reply(Batch(results=[*service.file_crew.map(outcome, files)])),
         )
 
     return await service.handle(request, plan, many=True)

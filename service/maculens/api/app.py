@@ -4,6 +4,7 @@ from fastapi import Depends, FastAPI
 
 from maculens import __version__
 from maculens.api import analysis_routes, pacs_routes, page_routes, status_routes
+from maculens.api.audit import with_request_ids
 from maculens.api.keys import require_key
 from maculens.api.problems import answer_with_problems, documented
 from maculens.api.service import Service
@@ -16,7 +17,8 @@ def create_app(settings: Settings) -> FastAPI:
     app = bare_app()
     app.root_path = settings.root_path
     app.state.service = service = Service(settings)
-    answer_with_problems(app, service.metrics)
+    answer_with_problems(app, service)
+    app.add_middleware(with_request_ids)
     return app
 
 

@@ -1,16 +1,20 @@
 """Studies pushed by a PACS, or pulled from it. The DICOM libraries load on first use."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from maculens.api.admission import LIGHT, Job, Ticket
+from maculens.api.audit import request_id
 from maculens.api.negotiation import preferred
 from maculens.api.problems import documented
 from maculens.api.service import CurrentService, Service, json_reply
 from maculens.errors import PacsNotConfigured
 from maculens.pacs.study import Study, summarise_study
+
+if TYPE_CHECKING:
+    from maculens.pacs.exchange import Exchange
 
 router = APIRouter(tags=["pacs"])
 RECEIPTS = ("application/dicom+json", "application/dicom+xml")
@@ -54,6 +58,7 @@ async def store_study(uid: StudyUid, request: Request, service: CurrentService) 
 )
 async def analyze_study(
     uid: StudyUid,
+    request: Request,
     service: CurrentService,
     store: Annotated[bool, Query(description="Also store the results in the PACS.")] = False,
 ) -> Response:
@@ -61,13 +66,11 @@ async def analyze_study(
     _check_configured(service)
 
     def run() -> Response:
-        from maculens.pacs.exchange import Exchange
-
-        with Exchange(service.settings, service.analyzer, service.read) as exchange:
+        with _exchange(service) as exchange:
             return json_reply(summarise_study(uid, exchange.pull(uid, store=store)))
 
     with Ticket(service.workers) as ticket:
-        return await ticket.run(lambda: Job(PULL_WORK, run))
+        return await ticket.run(request, lambda: Job(PULL_WORK, run))
 
 
 async def _push(request: Request, service: Service, study: str | None) -> Response:
@@ -75,10 +78,9 @@ async def _push(request: Request, service: Service, study: str | None) -> Respon
     media_type = preferred(request, *RECEIPTS)
 
     def run(files: list[bytes]) -> Response:
-        from maculens.pacs.exchange import Exchange
         from maculens.pacs.receipt import receipt
 
-        with Exchange(service.settings, service.analyzer, service.read) as exchange:
+        with _exchange(service) as exchange:
             instances = [exchange.take(data, study, store=True) for data in files]
         status, body = receipt(instances, xml=media_type.endswith("xml"))
         return Response(body, status, media_type=media_type)
@@ -88,6 +90,13 @@ async def _push(request: Request, service: Service, study: str | None) -> Respon
         return Job(max(service.work_in(files), LIGHT + 1), lambda: run(files))
 
     return await service.handle(request, plan, many=True)
+
+
+def _exchange(service: Service) -> "Exchange":
+    from maculens.pacs.client import Pacs
+    from maculens.pacs.exchange import Exchange
+
+    return Exchange(Pacs(service.settings, request_id.get()), service.analyzer, service.read)
 
 
 def _check_configured(service: Service) -> None:

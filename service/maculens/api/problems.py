@@ -1,6 +1,5 @@
 """Errors as RFC 9457 problem replies."""
 
-import logging
 import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -11,12 +10,12 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from maculens.api.metrics import Metrics
-from maculens.errors import InvalidOption, RequestError, describe
+from maculens.api.audit import logger
+from maculens.api.service import Service
+from maculens.errors import ClientGone, InvalidOption, RequestError, describe
 from maculens.results import Problem, status_title
 
 MEDIA_TYPE = "application/problem+json"
-logger = logging.getLogger("maculens")
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -30,7 +29,9 @@ def to_problem(error: Exception) -> Problem:
         error = InvalidOption(describe(error.errors()))
     if isinstance(error, RequestError):
         return Problem.of(error)
-    if isinstance(error, HTTPException):
+    if isinstance(error, ClientGone):
+        status, code, detail = 408, "client_gone", "The connection closed before the answer."
+    elif isinstance(error, HTTPException):
         status, detail = error.status_code, "No such route or method. See /docs."
         code = HTTPStatus(status).name.lower()
     else:
@@ -41,10 +42,9 @@ def to_problem(error: Exception) -> Problem:
     return Problem(title=status_title(status), status=status, code=code, detail=detail)
 
 
-def answer_with_problems(app: FastAPI, metrics: Metrics) -> None:
+def answer_with_problems(app: FastAPI, service: Service) -> None:
     async def reply(_: Request, error: Exception) -> Response:
-        problem = to_problem(error)
-        metrics.problems.labels(problem.code).inc()
+        problem = service.report(to_problem(error))
         headers: Mapping[str, str] | None = getattr(error, "headers", None)
         return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
 
@@ -53,6 +53,8 @@ def answer_with_problems(app: FastAPI, metrics: Metrics) -> None:
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             try:
+                if scope.get("method") == "POST":
+                    service.workers.check_room()  # before routing, so that a refusal costs least
                 await app(scope, receive, send)
             except Exception as error:
                 if scope["type"] != "http":

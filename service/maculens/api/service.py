@@ -1,41 +1,50 @@
 """What the routes share: the settings, the analyzer, the workers and the metrics."""
 
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
 from pydantic import BaseModel
 
 from maculens.analyzer import Analyzer
-from maculens.api.admission import Job, Ticket, Workers
+from maculens.api.admission import Job, Ticket, Workers, stop_if_abandoned
+from maculens.api.audit import record_analysis, record_problem
 from maculens.api.metrics import Metrics
 from maculens.api.uploads import receive_files
-from maculens.errors import ImageTooLarge, RequestError
+from maculens.errors import ImageTooLarge, Overloaded, RequestError
 from maculens.imaging.decoding import open_source
 from maculens.imaging.source import Source
-from maculens.inference.runtime import usable_cores
-from maculens.results import Analysis, Options
+from maculens.parallel import Crew
+from maculens.results import Analysis, Options, Problem
 from maculens.settings import Settings
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        threads = settings.threads or usable_cores()
         self.settings, self.limits = settings, settings.limits
         self.analyzer = Analyzer(
-            settings.models, device=settings.device, threads=threads, limits=self.limits
+            settings.models,
+            device=settings.device,
+            threads=settings.threads,
+            limits=self.limits,
+            batching=settings.batching,
         )
-        self.workers = Workers(threads, settings)
-        self.metrics = Metrics(self.workers)
+        self.workers = Workers(self.analyzer.callers, settings)
+        self.file_crew = Crew(self.analyzer.callers, "files")
+        self.metrics = Metrics(self.workers, self.analyzer.bundles)
 
     async def handle(
         self, request: Request, plan: Callable[[list[bytes]], Job], *, many: bool = False
     ) -> Response:
         """Admit a request, take in its files, and give them to a worker."""
         with Ticket(self.workers) as ticket:
-            files = await receive_files(request, self.limits, ticket, many=many)
-            return await ticket.run(lambda: plan(files))
+            with self.metrics.stages["upload"].time():
+                files = await receive_files(request, self.limits, ticket, many=many)
+            response = await ticket.run(request, lambda: plan(files))
+        self.metrics.stages["queue"].observe(ticket.waited)
+        return response
 
     def work_in(self, files: list[bytes]) -> int:
         """The cost of many files: at most that of four of the longest volumes."""
@@ -48,10 +57,22 @@ class Service:
         return work
 
     def read(self, source: Source, options: Options) -> Analysis:
-        with self.metrics.seconds.time():
-            analysis = self.analyzer.read(source, options)
-        self.metrics.count(analysis)
+        start = time.perf_counter()
+        analysis = self.analyzer.read(source, options, self._stage)
+        seconds = time.perf_counter() - start
+        self.metrics.count(analysis, seconds)
+        record_analysis(analysis, seconds)
         return analysis
+
+    def report(self, problem: Problem) -> Problem:
+        self.metrics.problems.labels(problem.code).inc()
+        if problem.code != Overloaded.code:  # a flood must not become a flood of log lines
+            record_problem(problem.code, problem.status)
+        return problem
+
+    def _stage(self, name: str) -> AbstractContextManager[object]:
+        stop_if_abandoned()
+        return self.metrics.stages[name].time()
 
 
 def json_reply(model: BaseModel) -> Response:

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from pydantic import ValidationError
 
 from maculens.errors import BundleError, DeviceError, describe
 from maculens.imaging.preparation import Pixels
+from maculens.inference.batching import Tensors
 from maculens.inference.manifest import Check, Manifest
-from maculens.inference.runtime import Runtime, Session, Tensors
+from maculens.inference.runtime import Runtime, Session
 from maculens.inference.sampling import Scores, dropout_masks, sigmoid
+from maculens.inference.vocabulary import Modality
 
 MANIFEST = "manifest.json"
 
@@ -36,21 +39,20 @@ class Bundle:
             self.sha256 = hashlib.sha256(text).hexdigest()
             graphs = {n: _verified(folder / n, c) for n, c in self.manifest.checksums.items()}
             self.explains = graphs.pop("relevance.onnx", None) is not None
-            self._sessions = {
-                n: runtime.open(g, heavy=n == "trunk.onnx") for n, g in graphs.items()
-            }
+            self._trunk, self.device = runtime.open_trunk(graphs.pop("trunk.onnx"))
+            # The gate is too small to be worth a trip to a GPU.
+            self._sessions = {n: runtime.open(g, cpu=n == "gate.onnx") for n, g in graphs.items()}
             self._warm_up()
         except DeviceError:
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base
             reason = describe(error.errors()) if isinstance(error, ValidationError) else error
             raise BundleError(f"The bundle {folder} cannot be served: {reason}") from error
-        self.device = self._sessions["trunk.onnx"].device
 
     def encode(self, pixels: Pixels) -> Tensors:
         """Run the trunk. The gate and the head take what they need from the result."""
         tensors: Tensors = {"pixels": pixels[None]}
-        return tensors | self._sessions["trunk.onnx"].run(tensors)
+        return tensors | self._trunk(tensors)
 
     def gate_scores(self, encoded: Tensors) -> Scores:
         if not self.manifest.gate:
@@ -101,7 +103,7 @@ class Bundle:
         graph = _verified(
             self._folder / "relevance.onnx", self.manifest.checksums["relevance.onnx"]
         )
-        return self._runtime.open(graph, heavy=True)
+        return self._runtime.open(graph, threads=self._runtime.threads)
 
     def _run_head(self, tensors: Tensors) -> Tensors:
         outputs = self._sessions["head.onnx"].run(tensors)
@@ -127,19 +129,32 @@ class Bundle:
 def open_bundles(folder: Path | None, runtime: Runtime) -> dict[str, Bundle]:
     """Open one bundle, or each in a folder of them; by default the shipped ones."""
     folder = folder or _shipped()
-    if not folder.is_dir():
-        raise BundleError(f"The models folder {folder} does not exist.")
-    # Any trace of a bundle counts, so that one which lost its manifest is not skipped in silence.
-    traces = (MANIFEST, "*.onnx", f"[!.]*/{MANIFEST}", "[!.]*/*.onnx")
-    folders = sorted({path.parent for trace in traces for path in folder.glob(trace)})
-    if not folders:
-        raise BundleError(f"The folder {folder} holds no bundle.")
     bundles: dict[str, Bundle] = {}
-    for path in folders:
+    for path in _bundle_folders(folder):
         bundle = Bundle(path, runtime)
         if bundles.setdefault(bundle.manifest.name, bundle) is not bundle:
             raise BundleError(f"Two bundles in {folder} are named {bundle.manifest.name}.")
     return bundles
+
+
+def find_bundle(source: Path) -> Path:
+    """The folder of the one bundle at a path, or else of the shipped bundle of that name."""
+    if str(source) in get_args(Modality) and not any(source.glob(f"**/{MANIFEST}")):
+        source = _shipped() / source
+    folder, *others = _bundle_folders(source)
+    if others:
+        raise BundleError(f"{source} holds several bundles. Name one of them.")
+    return folder
+
+
+def _bundle_folders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise BundleError(f"The models folder {folder} does not exist.")
+    # Any trace of a bundle counts, so that one which lost its manifest is not skipped in silence.
+    traces = (MANIFEST, "*.onnx", f"[!.]*/{MANIFEST}", "[!.]*/*.onnx")
+    if folders := sorted({path.parent for trace in traces for path in folder.glob(trace)}):
+        return folders
+    raise BundleError(f"The folder {folder} holds no bundle.")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -1,5 +1,7 @@
 """One picture read by one bundle."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from maculens.imaging.preparation import Prepared, prepare
@@ -9,6 +11,9 @@ from maculens.inference.decisions import decide_findings
 from maculens.inference.manifest import Check
 from maculens.inference.sampling import Scores, to_probabilities
 from maculens.results import Finding, Options
+
+Stage = Callable[[str], AbstractContextManager[object]]
+"""Wraps each named step of the work, to time it or to stop it."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +29,21 @@ class FrameReading:
     maps: dict[str, Scores] = field(default_factory=dict)
 
 
-def read_frame(number: int, picture: Picture, bundle: Bundle, asked: Options) -> FrameReading:
+def read_frame(
+    number: int, picture: Picture, bundle: Bundle, asked: Options, stage: Stage
+) -> FrameReading:
     manifest = bundle.manifest
-    prepared = prepare(picture, manifest.preprocessing)
-    encoded = bundle.encode(prepared.pixels)
-    if failed := bundle.failed_check(encoded):
-        return FrameReading(number, picture, prepared, failed)
-    samples = bundle.sample(encoded, asked.passes or 0)
-    passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
-    probabilities = to_probabilities(samples.logits, manifest)
-    findings = decide_findings(probabilities, manifest, passes=passes, histograms=asked.histograms)
+    with stage("prepare"):
+        prepared = prepare(picture, manifest.preprocessing)
+    with stage("trunk"):
+        encoded = bundle.encode(prepared.pixels)
+    with stage("head"):
+        if failed := bundle.failed_check(encoded):
+            return FrameReading(number, picture, prepared, failed)
+        samples = bundle.sample(encoded, asked.passes or 0)
+        passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
+        probabilities = to_probabilities(samples.logits, manifest)
+        findings = decide_findings(
+            probabilities, manifest, passes=passes, histograms=asked.histograms
+        )
     return FrameReading(number, picture, prepared, None, passes, findings, samples.maps)

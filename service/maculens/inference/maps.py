@@ -3,6 +3,7 @@
 import base64
 import io
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
@@ -47,31 +48,31 @@ def render_map(
     frame: int | None,
     colour: Colour = CYAN,
 ) -> ActivationMap:
-    levels = Image.fromarray((cells * 255).round().astype(np.uint8))
+    levels = (cells * 255).round().astype(np.uint8)
     row, column = np.unravel_index(cells.argmax(), cells.shape)
     left, top, right, bottom = box
     peak = (
-        int(left + (column + 0.5) * (right - left) / levels.width),
-        int(top + (row + 0.5) * (bottom - top) / levels.height),
+        int(left + (column + 0.5) * (right - left) / cells.shape[1]),
+        int(top + (row + 0.5) * (bottom - top) / cells.shape[0]),
     )
     return ActivationMap(
-        png=encode_image(levels, "PNG"),
+        png=base64.b64encode(imagecodecs.png_encode(levels, 1)).decode(),
         box=box,
         frame=frame,
         peak=peak if present else None,
-        overlay=encode_image(canvas.draw(levels, box, colour), "JPEG") if canvas else None,
+        overlay=encode_jpeg(canvas.draw(Image.fromarray(levels), box, colour)) if canvas else None,
     )
 
 
 def render_preview(picture: Picture, side: int) -> str:
-    return encode_image(Canvas(picture, min(side, max(picture.image.size))).image, "JPEG")
+    return encode_jpeg(Canvas(picture, min(side, max(picture.image.size))).image)
 
 
 def read_levels(activation_map: ActivationMap) -> Image.Image:
     return Image.open(io.BytesIO(base64.b64decode(activation_map.png)))
 
 
-def encode_image(image: Image.Image, format: str) -> str:
+def encode_jpeg(image: Image.Image) -> str:
     saved = io.BytesIO()
-    image.save(saved, format, quality=85, compress_level=1)
+    image.save(saved, "JPEG", quality=85)
     return base64.b64encode(saved.getvalue()).decode()

@@ -2,18 +2,25 @@
 
 import math
 import os
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from numpy.typing import NDArray
+import numpy as np
 
 from maculens.errors import DeviceError
+from maculens.inference.batching import Batcher, Run, Tensors
 
 Device = Literal["auto", "cuda", "cpu"]
-Tensors = dict[str, NDArray[Any]]
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# TF32 would move probabilities away from those that the thresholds were fitted on.
+CUDA_PROVIDER = (_CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})
+BATCH_SIZES = (4, 8)
+ROWS = "count"  # the name of a first dimension that may have any size
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -28,13 +35,16 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 
 class Runtime:
-    def __init__(self, device: Device = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self, device: Device = "auto", threads: int | None = None, *, batching: bool = False
+    ) -> None:
         _check_installation()
         import onnxruntime
 
-        self._ort = onnxruntime
+        self._ort, self._batching = onnxruntime, batching
         self._required = device == "cuda"
-        self._threads = threads or usable_cores()
+        self.threads = threads or usable_cores()
+        self._readers: set[int] = set()
         self._try_cuda = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
         if self._try_cuda:
             onnxruntime.preload_dlls()
@@ -43,16 +53,54 @@ class Runtime:
                 "CUDA was asked for, but this onnxruntime is the CPU build. "
                 "Uninstall onnxruntime and install maculens with the 'gpu' extra."
             )
+        _share_one_arena(onnxruntime)
 
-    def open(self, graph: bytes, *, heavy: bool = False) -> "Session":
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Count this thread as one that needs a core."""
+        own = {threading.get_ident()} - self._readers
+        self._readers |= own
+        try:
+            yield
+        finally:
+            self._readers -= own
+
+    def open_trunk(self, graph: bytes) -> tuple[Run, Literal["cuda", "cpu"]]:
+        """A GPU may run concurrent callers as a batch.
+
+        A CPU gives a lone caller every core, and each of many callers one, which wastes least.
+        """
+        first = self.open(graph, rows=1)
+        if first.device == "cuda":
+            sizes = [size for size in BATCH_SIZES if self._batching and size <= 2 * self.threads]
+            larger = (self.open(graph, rows=size) for size in sizes)
+            runs = {each.rows: each.warmed().run for each in (*larger, first)}
+            return Batcher(runs).run if len(runs) > 1 else first.run, "cuda"
+        if self.threads == 1:
+            return first.run, "cpu"
+        wide, few = self.open(graph, rows=1, threads=self.threads), max(self.threads // 4, 1)
+        return lambda tensors: (wide if len(self._readers) <= few else first).run(tensors), "cpu"
+
+    def open(
+        self,
+        graph: bytes,
+        *,
+        threads: int = 1,
+        rows: int | None = None,
+        cpu: bool = False,
+    ) -> "Session":
+        """`rows` fixes the number of images, if the graph leaves that open."""
         options = self._ort.SessionOptions()
-        options.intra_op_num_threads = self._threads if heavy else 1
-        # A spinning pool takes the cores from the other requests' decoding.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = threads
+        # A pool that spins on after a run takes the cores from the other requests' decoding.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = 3
-        # TF32 would move probabilities away from those that the thresholds were fitted on.
-        providers = [(_CUDA, {"use_tf32": 0}), _CPU] if self._try_cuda else [_CPU]
-        session = Session(self._ort.InferenceSession(graph, options, providers))
+        if rows:
+            options.add_free_dimension_override_by_name(ROWS, rows)
+        if cpu or not self._try_cuda:
+            return Session(self._ort.InferenceSession(graph, options, [_CPU]))
+        session = Session(self._ort.InferenceSession(graph, options, [CUDA_PROVIDER, _CPU]))
         # The GPU build lists CUDA on a machine with no card, and then quietly uses the CPU.
         self._try_cuda = session.device == "cuda"
         if self._required and not self._try_cuda:
@@ -67,14 +115,35 @@ class Session:
     def __init__(self, session: Any) -> None:
         session.disable_fallback()
         self._session = session
-        self._inputs = [tensor.name for tensor in session.get_inputs()]
+        self._shapes = {tensor.name: tensor.shape for tensor in session.get_inputs()}
         self._outputs = [tensor.name for tensor in session.get_outputs()]
         self.device: Literal["cuda", "cpu"] = "cuda" if _CUDA in session.get_providers() else "cpu"
 
+    @property
+    def rows(self) -> int:
+        """How many images a trunk takes."""
+        first = self._shapes["pixels"][0]
+        return first if isinstance(first, int) else 1
+
+    def warmed(self) -> Self:
+        """A trunk that has planned its kernels."""
+        shape = [side if isinstance(side, int) else 1 for side in self._shapes["pixels"]]
+        self.run({"pixels": np.zeros(shape, np.uint8)})
+        return self
+
     def run(self, tensors: Tensors) -> Tensors:
         """Feed the graph those of the tensors that it names."""
-        values = self._session.run(None, {name: tensors[name] for name in self._inputs})
+        values = self._session.run(None, {name: tensors[name] for name in self._shapes})
         return dict(zip(self._outputs, values, strict=True))
+
+
+@cache
+def _share_one_arena(ort: Any) -> None:
+    """Otherwise each session keeps the memory of its own busiest moment."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
 
 
 def _check_installation() -> None:

@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from maculens.inference.batching import Tensors
 from maculens.inference.manifest import Manifest, Sampling
-from maculens.inference.runtime import Tensors
 
 Scores = NDArray[np.floating]
 

@@ -21,13 +21,15 @@ TRANSFER_TIMEOUTS = 10  # how many times the timeout one whole reply may take
 
 
 class Pacs:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, request_id: str | None = None) -> None:
         self._settings = settings
         self._session = session = requests.Session()
         # The address comes from the settings alone: no proxy variable, no redirect.
         session.trust_env, session.max_redirects = False, 0
         session.verify = str(settings.pacs_ca) if settings.pacs_ca else True
         session.hooks["response"].append(self._bound)
+        if request_id:
+            session.headers["X-Request-ID"] = request_id
         if settings.pacs_username:
             password = settings.pacs_password.get_secret_value()
             session.auth = requests.auth.HTTPBasicAuth(

@@ -24,7 +24,6 @@ from maculens.pacs.secondary_capture import secondary_capture
 from maculens.pacs.structured_report import structured_report
 from maculens.pacs.study import Instance
 from maculens.results import Analysis, Options, Problem
-from maculens.settings import Settings
 
 MAX_INSTANCES = 512
 
@@ -33,9 +32,9 @@ class Exchange:
     """One request's dealings with the PACS. A fault of the PACS fails the request as a whole."""
 
     def __init__(
-        self, settings: Settings, analyzer: Analyzer, read: Callable[[Source, Options], Analysis]
+        self, pacs: Pacs, analyzer: Analyzer, read: Callable[[Source, Options], Analysis]
     ) -> None:
-        self._pacs, self._analyzer, self._read = Pacs(settings), analyzer, read
+        self._pacs, self._analyzer, self._read = pacs, analyzer, read
 
     def __enter__(self) -> Self:
         return self
