@@ -1,35 +1,69 @@
 # On the CPU:             docker compose up
 # On a GPU:               docker compose up maculens-gpu
+# With Prometheus:        docker compose --profile monitoring up
 # With a C-STORE bridge:  docker compose up bridge     (see docs/pacs.md)
-x-service: &service
-  image: maculens:cpu
-  build: { context: ., dockerfile: docker/Dockerfile }
+x-locked: &locked
   read_only: true
   cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
+
+x-service: &service
+  <<: *locked
+  image: maculens:cpu
+  build: { context: ., dockerfile: docker/Dockerfile }
+  stop_grace_period: 2m
 
 # Keys are optional only because the port is published on the host's loopback alone.
 x-local: &local
   MACULENS_GATEWAY_AUTH: "true"
   MACULENS_API_KEYS: ${MACULENS_API_KEYS:-}
 
+x-gateway: &gateway
+  <<: *locked
+  image: nginx:1.28-alpine
+  user: "101"
+  entrypoint: [nginx, -p, /tmp, -c, /etc/maculens/nginx.conf, -e, stderr]
+  volumes: ["./deploy/nginx:/etc/maculens:ro"]
+  tmpfs: ["/tmp:size=4g"] # uploads wait here, in memory, so that a second replica can be tried
+  ports: ["127.0.0.1:8000:8000"]
+
 services:
   maculens:
+    <<: *gateway
+    depends_on:
+      replica: { condition: service_healthy, restart: true }
+
+  replica:
     <<: *service
-    ports: ["127.0.0.1:8000:8000"]
     environment: *local
+    deploy: { replicas: "${REPLICAS:-2}" }
 
   maculens-gpu:
+    <<: *gateway
+    profiles: [gpu]
+    depends_on:
+      replica-gpu: { condition: service_healthy, restart: true }
+
+  replica-gpu:
     <<: *service
     profiles: [gpu]
     image: maculens:gpu
     build: { context: ., dockerfile: docker/Dockerfile, args: { RUNTIME: gpu } }
-    ports: ["127.0.0.1:8000:8000"]
     environment: { <<: *local, MACULENS_DEVICE: cuda }
+    networks: { default: { aliases: [replica] } }
     deploy:
+      replicas: ${REPLICAS:-2}
       resources:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  prometheus:
+    <<: *locked
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: ["./deploy/monitoring:/etc/prometheus:ro", "metrics:/prometheus"]
+    ports: ["127.0.0.1:9090:9090"]
 
   # Without BRIDGE_SECRET this has no key, so it refuses to start, and the bridge with it.
   maculens-pacs:
@@ -53,3 +87,4 @@ services:
 
 volumes:
   bridge:
+  metrics:

@@ -1,0 +1,154 @@
+"""Real server processes: their logs, their ends, and the gateway and alerts of deploy/."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import pytest
+import yaml
+from kubernetes_validate import validate
+
+from dicoms import dicom
+from generated import encoded, fundus, tiff, volume
+from processes import eventually, free_port, listening, serving
+
+JPEG = encoded(fundus(spot=(0.4, 0.5)), "JPEG")
+VOLUME = tiff(np.concatenate([volume("." * 8)] * 250))
+
+
+def client_of(port):
+    return httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=60)
+
+
+def metric(http, name):
+    lines = http.get("/metrics").text.splitlines()
+    return next((float(line.split()[-1]) for line in lines if line.startswith(name)), 0)
+
+
+def program(name):
+    return (
+        shutil.which(name, path="/usr/sbin") or shutil.which(name) or pytest.skip(f"needs {name}")
+    )
+
+
+def test_the_log_is_json_with_an_audit_line_and_nothing_of_the_patient(models, capfd):
+    file = dicom(np.asarray(fundus()), PatientName="Zyx^Wvu", PatientID="ZYX4711")
+    with serving(port := free_port(), "--models", models), client_of(port) as http:
+        named = {"x-request-id": "visit-7"}
+        good = http.post("/v1/analyze", files={"file": ("zyx.dcm", file)}, headers=named)
+        bad = [
+            http.post("/v1/analyze", files={"file": ("zyx.dcm", file[:-99])}),
+            http.post("/v1/analyze?passes=zyx", content=file, headers={"x-request-id": "Zyx Wvu"}),
+            http.get("/v1/models/zyx"),
+            http.get("/zyx"),
+        ]
+        metrics = http.get("/metrics").text
+    log = "".join(capfd.readouterr())
+    (audit,) = [line for line in map(json.loads, log.splitlines()) if line["message"] == "analysis"]
+    assert good.headers["x-request-id"] == audit["request_id"] == "visit-7"
+    assert audit["image_sha256"] == good.json()["source"]["sha256"]
+    assert (audit["model"], audit["status"]) == (good.json()["model"], "ok")
+    assert all(reply.is_client_error and reply.headers["x-request-id"] in log for reply in bad)
+    assert "zyx" not in "".join([log, metrics, *(reply.text for reply in bad)]).lower()
+    for stage in ("upload", "queue", "decode", "prepare", "trunk", "head", "render"):
+        assert f'maculens_stage_seconds_count{{stage="{stage}"}} 0.0' not in metrics
+        assert f'stage="{stage}"' in metrics
+
+
+def test_sigterm_finishes_the_request_in_hand(models):
+    with (
+        serving(port := free_port(), "--models", models) as server,
+        client_of(port) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        reply = pool.submit(http.post, "/v1/analyze", content=VOLUME)
+        eventually(lambda: metric(http, "maculens_queue_requests"))
+        server.send_signal(signal.SIGTERM)
+        assert len(reply.result().json()["frames"]) == 2000
+        assert server.wait(30) in (0, -signal.SIGTERM)
+
+
+def test_a_slow_or_vanished_client_holds_no_worker(models):
+    def sending(body, length):
+        connection = socket.create_connection(("127.0.0.1", port))
+        head = f"POST /v1/analyze HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    settings = {"MACULENS_THREADS": "1", "MACULENS_MAX_QUEUE": "1"}
+    with serving(port := free_port(), "--models", models, **settings), client_of(port) as http:
+        with sending(JPEG[:100], len(JPEG)):
+            assert http.post("/v1/analyze", content=JPEG).status_code == 200
+        with sending(VOLUME, len(VOLUME)):
+            eventually(lambda: metric(http, "maculens_queue_requests"))
+        eventually(lambda: metric(http, 'maculens_problems_total{code="client_gone"}'))
+        assert metric(http, 'maculens_stage_seconds_count{stage="trunk"}') < 2000
+        assert metric(http, "maculens_queue_bytes") == 0
+
+
+def test_the_gateway_loses_no_request_when_a_replica_is_killed(models, repository):
+    nginx, (front, *ports) = program("nginx"), (free_port() for _ in range(3))
+    shipped = (repository / "deploy" / "nginx" / "nginx.conf").read_text()
+    replicas = "".join(f"server 127.0.0.1:{port} max_fails=0;" for port in ports)
+    local = shipped.replace("server replica:8000 max_fails=0;", replicas)
+    local = local.replace("listen 8000", f"listen 127.0.0.1:{front}").replace(
+        "/dev/stdout", "access"
+    )
+    assert "replica:8000" not in local
+    large, replies, stop = encoded(fundus(side=1000), "BMP"), [], threading.Event()
+
+    def keep_asking(file):
+        with client_of(front) as http:
+            while not stop.is_set():
+                replies.append(http.post("/v1/analyze?laterality=L", content=file))
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.chmod(0o755)  # started by root, the workers are nobody
+        (folder / "nginx.conf").write_text(local)
+        victim, _ = (stack.enter_context(serving(port, "--models", models)) for port in ports)
+        command = [nginx, "-p", folder, "-c", folder / "nginx.conf", "-e", "stderr"]
+        gateway = stack.enter_context(listening(command, front))
+        stack.callback(lambda: (gateway.terminate(), gateway.wait(30)))
+        pool = stack.enter_context(ThreadPoolExecutor(6))
+        stack.callback(stop.set)
+        askers = [pool.submit(keep_asking, file) for file in (JPEG, large) * 3]
+        eventually(lambda: len(replies) > 40)
+        victim.kill()
+        eventually(lambda: len(replies) > 120)
+        stop.set()
+        assert [asker.exception() for asker in askers] == [None] * 6
+        log = (folder / "access").read_text()
+    assert {reply.status_code for reply in replies} == {200}
+    lines = {line["request_id"]: line for line in map(json.loads, log.splitlines())}
+    assert any(", " in line["replicas"] for line in lines.values())
+    assert replies[0].headers["x-request-id"] in lines
+    assert "laterality" not in log
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("check", "config", "deploy/monitoring/prometheus.yml"),
+        ("test", "rules", "tests/alerts.yml"),
+    ],
+)
+def test_the_alerts_fire_when_they_should(repository, arguments):
+    ended = subprocess.run([program("promtool"), *arguments], cwd=repository, capture_output=True)
+    assert ended.returncode == 0, (ended.stdout + ended.stderr).decode()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the validator's own imports
+@pytest.mark.parametrize("name", ["deployment", "service", "scaling"])
+def test_the_manifests_follow_the_kubernetes_schemas(repository, name):
+    text = (repository / "deploy" / "kubernetes" / "base" / f"{name}.yaml").read_text()
+    assert all(validate(each, "1.31", strict=True) for each in yaml.safe_load_all(text))
