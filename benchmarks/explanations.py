@@ -12,7 +12,8 @@ import onnx
 from scipy import ndimage, stats
 
 from maculens import Analyzer
-from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.cases import in_split
+from maculens.evaluation.labels import read_cases
 from maculens.imaging.preparation import Pixels, prepare
 from maculens.inference.runtime import Runtime, Session
 from maculens.inference.sampling import Scores, to_probabilities

@@ -1,34 +1,32 @@
-"""CPU time of a whole request, against the floor: a bare scaled decode plus one trunk run.
-
-Usage: python benchmarks/overhead.py FOLDER_OF_JPEGS
-"""
+"""One request's cost: CPU time over the floor, latency by cores, start-up and memory at rest."""
 
 import io
 import json
+import os
 import statistics
-import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import onnxruntime
 from PIL import Image
 
-from served import Server, form, serve
+from clients import closed_loop
+from served import MODELS, Server, form, serve
 
 ROUNDS = 5
-REQUESTS = 40  # in a round at least, since the kernel counts CPU time in steps of 10 ms
-MODELS = Path(__file__).parents[1] / "models"
+REQUESTS = 50  # in a round at least, since the kernel counts CPU time in steps of 10 ms
+Row = tuple[str, str]
 
 
 def floor_ms(modality: str, files: list[bytes]) -> float:
+    """A bare scaled decode plus one trunk run."""
     steps = json.loads((MODELS / modality / "manifest.json").read_text())["preprocessing"]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     trunk = onnxruntime.InferenceSession(MODELS / modality / "trunk.onnx", options)
-    feed = {
-        "pixels": np.full((1, steps["height"], steps["width"], len(steps["mode"])), 99, np.uint8)
-    }
+    shape = (1, steps["height"], steps["width"], len(steps["mode"]))
+    feed = {"pixels": np.full(shape, 99, np.uint8)}
     for _ in range(3):
         trunk.run(None, feed)
     start = time.process_time()
@@ -47,25 +45,24 @@ def request_ms(server: Server, files: list[bytes]) -> float:
     return (server.cpu_seconds() - start) * 1000 / len(files)
 
 
-def main(folder: Path) -> None:
-    print("| Threads | Modality | Images | Floor, ms | Request, ms | Over the floor, ms |")
-    print("|---|---|---|---|---|---|")
-    for threads in ("1", ""):
-        with serve(MACULENS_THREADS=threads, MACULENS_DEVICE="cpu") as server:
-            by_modality: dict[str, list[bytes]] = {}
-            for path in sorted(folder.glob("*.jp*g")):
-                result = json.loads(server.call("/v1/analyze", path.read_bytes()))
-                if result["status"] == "ok":  # a refusal skips the passes and the maps
-                    by_modality.setdefault(result["modality"], []).append(path.read_bytes())
-            for modality, distinct in by_modality.items():
-                files = distinct * -(-REQUESTS // len(distinct))
-                rounds = [
-                    (floor_ms(modality, files), request_ms(server, files)) for _ in range(ROUNDS)
-                ]
-                floor, request = map(statistics.median, zip(*rounds, strict=True))
-                figures = f"{floor:.1f} | {request:.1f} | {request - floor:.1f}"
-                print(f"| {threads or 'all'} | {modality} | {len(distinct)} | {figures} |")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+def measure(images: dict[str, list[bytes]]) -> Iterator[Row]:
+    one_core = ("taskset", "-c", str(max(os.sched_getaffinity(0))))
+    with serve() as every, serve(*one_core) as one:
+        yield "Ready after start", f"{every.ready_after:.1f} s"
+        yield "Resident memory at rest", f"{every.megabytes():.0f} MB"
+        for modality, distinct in images.items():
+            files = distinct * -(-REQUESTS // len(distinct))
+            rounds = [
+                (floor_ms(modality, files), request_ms(one, files), request_ms(every, files))
+                for _ in range(ROUNDS)
+            ]
+            floor, alone, shared = map(statistics.median, zip(*rounds, strict=True))
+            yield (
+                f"CPU time over the floor of {floor:.1f} ms, {modality}",
+                f"{shared - floor:.1f} ms; {alone - floor:.1f} ms on one core",
+            )
+        fast, slow = (closed_loop([s], images["fundus"], 1, 5).ms(50) for s in (every, one))
+        yield (
+            "One client's median latency, all cores against one",
+            f"{fast:.1f} against {slow:.1f} ms: {fast / slow:.2f}x",
+        )

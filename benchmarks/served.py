@@ -1,21 +1,34 @@
-"""A real `maculens serve` on loopback, for the benchmarks to time."""
+"""Real servers on loopback, for the benchmarks to time. Linux only."""
 
 import http.client
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+PEERS = Path(__file__).parent / "peers"
+MODELS = Path(__file__).parents[1] / "models"
 
 
+@dataclass
 class Server:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    port: int
+    process: psutil.Process
+    route: str
+    ready_after: float = 0
 
     def call(self, path: str, body: bytes | None = None, **headers: str) -> bytes:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request("GET" if body is None else "POST", path, body, named)
         with connection.getresponse() as response:
@@ -26,33 +39,99 @@ class Server:
         return reply
 
     def cpu_seconds(self) -> float:
-        """Of all the server's threads. Linux only."""
-        lines = self.call("/metrics").decode().splitlines()
-        return next(float(x.split()[1]) for x in lines if x.startswith("process_cpu_seconds_total"))
+        return sum(self.process.cpu_times()[:2])
+
+    def megabytes(self, field: str = "VmRSS") -> float:
+        """Resident memory now, or with VmHWM at its highest."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 @contextmanager
-def serve(**variables: str) -> Iterator[Server]:
+def started(
+    command: Callable[[str], list[str]], probe: str, route: str, variables: dict[str, str]
+) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    command = [sys.executable, "-m", "maculens", "serve", "--port", str(port)]
-    with subprocess.Popen(
-        command, env=os.environ | variables, stderr=subprocess.DEVNULL
-    ) as process:
+    begun = time.perf_counter()
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command(str(port)),
+            env=os.environ | variables,
+            cwd=PEERS,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
-            server = Server(port)
-            while process.poll() is None:
-                with suppress(ConnectionError):
-                    server.call("/health/ready")
-                    break
-                time.sleep(0.05)
+            server = Server(port, psutil.Process(process.pid), route)
+            while not server.ready_after:
+                if process.poll() is not None or time.perf_counter() - begun > 120:
+                    log.seek(0)
+                    raise RuntimeError(f"The server did not start:\n{log.read()[-3000:]}")
+                time.sleep(0.02)
+                with suppress(ConnectionError, RuntimeError):
+                    server.call(probe)
+                    server.ready_after = time.perf_counter() - begun
             yield server
         finally:
-            process.terminate()
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def serve(*prefix: str, **variables: str) -> AbstractContextManager[Server]:
+    """Maculens, under a command such as taskset if one is given."""
+    command = [*prefix, sys.executable, "-m", "maculens", "serve", "--port"]
+    return started(lambda port: [*command, port], "/health/ready", "/v1/analyze", variables)
+
+
+def serve_peer(
+    name: str, python: Path, handler: str, bundle: Path, workers: int, device: str = "cpu"
+) -> AbstractContextManager[Server]:
+    variables = {
+        "PEER_HANDLER": handler,
+        "PEER_BUNDLE": str(bundle.absolute()),
+        "PEER_WORKERS": str(workers),
+        "PEER_DEVICE": device,
+        "PEER_FAST_QUEUE": str(int("fast queue" in name)),
+        "BENTOML_DO_NOT_TRACK": "true",
+    }
+    bentoml = ["-m", "bentoml", "serve", "with_bentoml:Retina", "--host", "127.0.0.1", "--port"]
+    arguments, probe = (
+        (bentoml, "/readyz") if name == "BentoML" else (["with_litserve.py"], "/health")
+    )
+    return started(
+        lambda port: [str(python.absolute()), *arguments, port], probe, "/analyze", variables
+    )
 
 
 def form(*files: bytes) -> tuple[bytes, str]:
     """A multipart body with a `file` field for each, and its content type."""
-    head = b'--maculens\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
+    head = (
+        b'--maculens\r\nContent-Disposition: form-data; name="file"; filename="eye.jpg"\r\n'
+        b"Content-Type: image/jpeg\r\n\r\n"
+    )
     body = b"".join(head + file + b"\r\n" for file in files) + b"--maculens--\r\n"
     return body, "multipart/form-data; boundary=maculens"
+
+
+def answered(folder: Path, server: Server) -> dict[str, list[bytes]]:
+    """A folder's JPEGs by modality, without those that are refused, which is quicker."""
+    found: dict[str, list[bytes]] = {}
+    for path in sorted(folder.glob("*.jp*g")):
+        result = json.loads(server.call("/v1/analyze", path.read_bytes()))
+        if result["status"] == "ok":
+            found.setdefault(result["modality"], []).append(path.read_bytes())
+    return found
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    columns = list(header)
+    print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,75 @@
+"""`make bench`: Maculens beside its peers and the papers' networks, as Markdown tables.
+
+Usage: python benchmarks/side_by_side.py FOLDER_OF_JPEGS PYTHON_OF_THE_PEERS
+"""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import overhead
+from baselines import RESNET, full_passes_a_second, untrained_bundle
+from clients import closed_loop
+from maculens.inference.runtime import usable_cores
+from served import MODELS, answered, serve, serve_peer, table
+
+SECONDS = 6
+CORES = usable_cores()
+CLIENTS = 4 * CORES
+SETUPS = (
+    ("LitServe", CORES),
+    ("LitServe, fast queue", CORES),
+    ("LitServe", 1),
+    ("BentoML", CORES),
+    ("BentoML", 1),
+)
+
+
+def main(folder: Path, python: Path, scratch: Path) -> None:
+    contests = {
+        "ResNet-18, ordinary handler": (
+            "ordinary",
+            untrained_bundle(scratch / "r", "fundus-distilled", RESNET),
+        ),
+        "Our weights, ordinary handler": ("ordinary", MODELS / "fundus"),
+        "Our pipeline": ("maculens", MODELS / "fundus"),
+    }
+    with serve() as ours:
+        images = answered(folder, ours)
+
+        def own_rate() -> float:
+            return closed_loop([ours], images["fundus"], CLIENTS, SECONDS).rate()
+
+        def peers() -> Iterator[list[str]]:
+            for title, (handler, bundle) in contests.items():
+                rates, before = [], own_rate()
+                for name, workers in SETUPS:
+                    with serve_peer(name, python, handler, bundle, workers) as peer:
+                        rates.append(closed_loop([peer], images["fundus"], CLIENTS, SECONDS).rate())
+                rate = (before + own_rate()) / 2  # around the peers, in case the machine drifts
+                yield [title, *(f"{r:.1f}" for r in (*rates, rate)), f"{rate / max(rates):.2f}x"]
+
+        def papers() -> Iterator[list[str]]:
+            vgg = full_passes_a_second(untrained_bundle(scratch / "v", "morano-max"), 4 * CORES)
+            rate = own_rate()
+            yield ["Bare VGG-16 at 720 px", f"{vgg:.2f}", f"{rate:.1f}", f"{rate / vgg:.0f}x"]
+            deep = full_passes_a_second(untrained_bundle(scratch / "s", "singh"), 1000) / 1000
+            rate = closed_loop([ours], images["oct"], CLIENTS, SECONDS, "?passes=1000").rate()
+            yield [
+                "1000 full passes on a B-scan",
+                f"{deep:.2f}",
+                f"{rate:.1f}",
+                f"{rate / deep:.0f}x",
+            ]
+
+        print(f"{CORES} cores, {CLIENTS} clients, {len(images['fundus'])} photographs")
+        setups = [f"{name} ({workers})" for name, workers in SETUPS]
+        table(["Requests a second (workers)", *setups, "Maculens", "Against the best"], peers())
+        table(["Images a second", "The paper", "Maculens, whole requests", "Ratio"], papers())
+    table(["One request", "Measured"], overhead.measure(images))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1]), Path(sys.argv[2]), Path(temporary))
