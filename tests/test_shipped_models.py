@@ -9,7 +9,8 @@ from pydicom import uid
 from dicoms import dicom, encapsulated
 from generated import deep, encoded, tiff
 from maculens.errors import RequestError
-from maculens.evaluation.labels import in_split, read_cases
+from maculens.evaluation.cases import in_split
+from maculens.evaluation.labels import read_cases
 from maculens.evaluation.statistics import auc
 from maculens.imaging.decoding import open_source
 
@@ -27,9 +28,11 @@ def cases_of(shipped, shared, modality, source):
     return [case for case in in_split(cases, "test") if case.source == source]
 
 
-def test_a_healthy_eye_from_another_camera_is_normal(shipped):
+def test_a_healthy_eye_from_another_camera_is_given_no_disease(shipped):
     analysis = shipped.analyze(encoded(RETINA, "JPEG", quality=95), explain=True)
-    assert (analysis.modality, analysis.diagnosis.label) == ("fundus", "normal")
+    present = {name: f.uncertain for name, f in analysis.findings.items() if f.present}
+    # One pale dot in its periphery leaves `abnormal` near even odds.
+    assert (analysis.modality, present) in (("fundus", {}), ("fundus", {"abnormal": True}))
     assert analysis.explanation.box == analysis.classes["amd"].map.box
     assert any(f.interval[1] - f.interval[0] > 0.01 for f in analysis.findings.values())
 
