@@ -54,7 +54,13 @@ async def exchange(connection: Connection, message: bytes) -> tuple[int, float]:
 
 
 def closed_loop(
-    servers: list[Server], files: list[bytes], clients: int, seconds: float, query: str = ""
+    servers: list[Server],
+    files: list[bytes],
+    clients: int,
+    seconds: float,
+    query: str = "",
+    *,
+    reconnect: bool = False,
 ) -> Tally:
     """Each client sends its next file when the last is answered. Any refusal is an error."""
     messages = cycle([request(servers[0].route + query, file) for file in files])
@@ -68,6 +74,9 @@ def closed_loop(
                 raise RuntimeError(f"A request was answered with {status}")
             if start < time.perf_counter() <= start + seconds:
                 tally.add(status, latency)
+            if reconnect:
+                connection[1].close()
+                connection = await asyncio.open_connection("127.0.0.1", port)
         connection[1].close()
 
     async def run() -> None:

@@ -7,18 +7,23 @@ With MACULENS_PACS_URL set it also times studies, and stores test objects in tha
 import io
 import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from timeit import repeat, timeit
 from typing import Any
 
 import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
+from maculens import Analyzer
 from maculens.pacs.client import Pacs
 from maculens.pacs.identity import to_bytes
 from maculens.settings import Settings
@@ -53,7 +58,13 @@ def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
     j2k = imagecodecs.jpeg2k_encode(rgb, codecformat="j2k")
     files = {
         f"JPEG, {photograph.width}x{photograph.height}": jpeg,
-        "The same as PNG": imagecodecs.png_encode(rgb, 1),
+        "JPEG, 640 px": imagecodecs.jpeg_encode(
+            np.asarray(ImageOps.contain(photograph, (640, 640)))
+        ),
+        "JPEG, 7000 px": imagecodecs.jpeg_encode(
+            np.asarray(ImageOps.contain(photograph, (7000, 7000)))
+        ),
+        "PNG": imagecodecs.png_encode(rgb, 1),
         "DICOM, JPEG baseline": to_bytes(wrapped),
         "DICOM, uncompressed": to_bytes(dicom(rgb)),
         "DICOM, JPEG-LS": to_bytes(
@@ -61,10 +72,12 @@ def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
         ),
         "DICOM, lossless JPEG 2000": to_bytes(dicom(rgb, uid.JPEG2000Lossless, j2k, "YBR_RCT")),
         "B-scan": b_scan,
+        "Volume, 19x1024x512": to_bytes(dicom(np.stack([scan] * 19))),
         "Volume, 128x1024x512": to_bytes(dicom(np.stack([scan] * 128))),
     }
     for name, data in files.items():
         yield name, "/v1/analyze", bytes(data), {}
+    yield "B-scan, `passes=1000`", "/v1/analyze?passes=1000", b_scan, {}
     for query in ("passes=1000", "maps=overlay", "explain=true"):
         yield f"JPEG, `{query}`", f"/v1/analyze?{query}", jpeg, {}
     for accept in ("application/dicom", "application/fhir+json"):
@@ -80,6 +93,18 @@ def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
         yield "The same pushed, results stored", "/dicom-web/studies", body, related
 
 
+def without_a_server(photograph: Path) -> Iterator[tuple[str, float]]:
+    for count in (1, 200):
+        with tempfile.TemporaryDirectory() as folder:
+            for index in range(count):
+                Path(folder, f"{index}.jpg").symlink_to(photograph.resolve())
+            command = [sys.executable, "-m", "maculens", "analyze", folder]
+            run = partial(subprocess.run, command, check=True, capture_output=True)
+            yield f"`maculens analyze` on {count}, with its start", timeit(run, number=1)
+    analyze = partial(Analyzer().analyze, photograph)
+    yield "`Analyzer.analyze`, JPEG", statistics.median(repeat(analyze, number=1, repeat=12))
+
+
 def main(photograph: Path, b_scan: Path) -> None:
     print("| Request | MB | Median, ms |\n|---|---|---|")
     with serve() as server:
@@ -92,6 +117,8 @@ def main(photograph: Path, b_scan: Path) -> None:
             if b'"status":"un' in reply:
                 raise RuntimeError(f"{name} was refused, which is quicker than an answer")
             print(f"| {name} | {len(body) / 1e6:.1f} | {statistics.median(times[1:]) * 1000:.0f} |")
+    for name, seconds in without_a_server(photograph):
+        print(f"| {name} | | {seconds * 1000:.0f} |")
 
 
 if __name__ == "__main__":

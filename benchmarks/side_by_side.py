@@ -6,6 +6,7 @@ Usage: python benchmarks/side_by_side.py FOLDER_OF_JPEGS PYTHON_OF_THE_PEERS
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import overhead
@@ -46,7 +47,10 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
                 rates, before = [], own_rate()
                 for name, workers in SETUPS:
                     with serve_peer(name, python, handler, bundle, workers) as peer:
-                        rates.append(closed_loop([peer], images["fundus"], CLIENTS, SECONDS).rate())
+                        # BentoML's workers share a socket, and one may take every connection.
+                        ways = {False, name == "BentoML" and workers > 1}
+                        load = partial(closed_loop, [peer], images["fundus"], CLIENTS, SECONDS)
+                        rates.append(max(load(reconnect=way).rate() for way in ways))
                 rate = (before + own_rate()) / 2  # around the peers, in case the machine drifts
                 yield [title, *(f"{r:.1f}" for r in (*rates, rate)), f"{rate / max(rates):.2f}x"]
 

@@ -60,7 +60,8 @@ def cases_of(sheet: Sheet, vocabulary: Vocabulary) -> list[Case]:
     firsts, sides, twins = dict[bytes, int](), dict[str, str](), []
     for index, (row, case, digest) in enumerate(zip(sheet.rows, cases, digests, strict=True)):
         if (side := sides.setdefault(case.patient, case.split)) != case.split:
-            raise LabelError(f"{row.where}: this {case.split} patient is also in {side}.")
+            known_by = "" if row.cells.get("patient") else ", by file or DICOM Patient ID"
+            raise LabelError(f"{row.where}: this {case.split} patient is also in {side}{known_by}.")
         if (first := firsts.setdefault(digest, index)) != index:
             twin = cases[first]
             message = f"{row.where}: {case.image.name} is the same picture as {twin.image.name}"

@@ -1,6 +1,7 @@
 """A model bundle, opened, checked and ready to run."""
 
 import hashlib
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -32,6 +33,7 @@ class Samples:
 class Bundle:
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         self._folder, self._runtime = folder, runtime
+        self._explaining = threading.Lock()
         try:
             text = (folder / MANIFEST).read_bytes()
             self.manifest = Manifest.model_validate_json(text)
@@ -95,7 +97,9 @@ class Bundle:
         target = np.array(
             [[name == label for name in self.manifest.vocabulary.classes]], np.float32
         )
-        return _finite(self._relevance.run({"pixels": pixels[None], "target": target})["relevance"])
+        with self._explaining:  # one at a time: it uses every core, and keeps every activation
+            heat = self._relevance.run({"pixels": pixels[None], "target": target})["relevance"]
+        return _finite(heat)
 
     @cached_property
     def _relevance(self) -> Session:
@@ -103,7 +107,7 @@ class Bundle:
         graph = _verified(
             self._folder / "relevance.onnx", self.manifest.checksums["relevance.onnx"]
         )
-        return self._runtime.open(graph, threads=self._runtime.threads)
+        return self._runtime.open(graph, threads=self._runtime.threads, large=True)
 
     def _run_head(self, tensors: Tensors) -> Tensors:
         outputs = self._sessions["head.onnx"].run(tensors)

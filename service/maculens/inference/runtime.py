@@ -88,6 +88,7 @@ class Runtime:
         threads: int = 1,
         rows: int | None = None,
         cpu: bool = False,
+        large: bool = False,
     ) -> "Session":
         """`rows` fixes the number of images, if the graph leaves that open."""
         options = self._ort.SessionOptions()
@@ -95,6 +96,7 @@ class Runtime:
         # A pool that spins on after a run takes the cores from the other requests' decoding.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = not large  # a planned block comes on top of the arena
         options.log_severity_level = 3
         if rows:
             options.add_free_dimension_override_by_name(ROWS, rows)
