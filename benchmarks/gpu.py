@@ -124,7 +124,7 @@ def trains_on_the_card(labels: Path, scratch: Path) -> bool:
 
 def main(folder: Path, python: Path, *tables: Path) -> None:
     subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
-    analyzer = Analyzer(device="cuda")
+    analyzer = Analyzer(device="cuda", batching=True)
     with tempfile.TemporaryDirectory() as scratch:
         passed = [
             stays_on_the_card(analyzer, Path(scratch)),

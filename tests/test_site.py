@@ -14,11 +14,12 @@ from typer.testing import CliRunner
 from generated import b_scan, encoded, volume
 from maculens import Analyzer
 from maculens.cli import app
-from maculens.errors import LabelError, OutputError
+from maculens.errors import LabelError, OutputError, TrainingError
 from maculens.evaluation.recalibration import calibrate_bundle
 from maculens.evaluation.sheets import Row, Sheet
 from maculens_training.adaptation import with_new_findings
 from maculens_training.inheritance import read_network
+from maculens_training.pipeline import train_bundle
 from maculens_training.recipe import read_recipe
 
 
@@ -81,6 +82,11 @@ def test_a_site_trains_its_own_classes_from_a_shipped_bundle(folders, tmp_path):
     manifest = json.loads((tmp_path / "oct" / "manifest.json").read_text())
     assert "octid" in manifest["sources"]
     assert (tmp_path / "split.csv").read_text().count(",train") == 18
+
+
+def test_a_bundle_of_the_other_modality_is_no_start(folders, tmp_path):
+    with pytest.raises(TrainingError, match="does not read oct"):
+        train_bundle(read_recipe("oct-site"), folders, tmp_path, start_from=Path("fundus"))
 
 
 def sheet_of(*rows):

@@ -30,7 +30,7 @@ from maculens_training.export import check_agreement
 from maculens_training.inheritance import read_network
 from maculens_training.loss import image_loss
 from maculens_training.network import Network
-from maculens_training.pipeline import build_bundle
+from maculens_training.pipeline import build_bundle, train_bundle
 from maculens_training.recipe import Recipe, read_recipe
 from maculens_training.separation import cut_crops, transplant
 from processes import free_port
@@ -140,6 +140,14 @@ def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):
     pixels = torch.tensor(np.array([prepare(case.picture(), steps).pixels for case in cases]))
     said = student(student.normaliser(pixels))[0][:, 0] > 0
     assert np.mean(said.numpy() == [case.labels[0] for case in cases]) > 0.9
+
+
+def test_a_recipe_trains_its_teachers_first_and_names_them(table, tmp_path):
+    (tmp_path / "big.toml").write_text(RECIPE.replace("test_convnext", "test_convnext2"))
+    recipe = recipe_with(teachers=[str(tmp_path / "big.toml")] * 2, gate=None, crops=None)
+    card = (train_bundle(recipe, table, tmp_path) / "README.md").read_text()
+    assert "the same images: `test_convnext2`." in card
+    assert read_network(tmp_path / "big.pt").recipe.network.trunk == "test_convnext2"
 
 
 def test_a_composite_gains_the_lesion_and_its_name():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from maculens.analyzer import Analyzer
+from maculens.errors import TrainingError
 from maculens.evaluation.calibration import calibrate
 from maculens.evaluation.cases import Case, in_split
 from maculens.evaluation.labels import cases_of
@@ -51,6 +52,8 @@ def train_bundle(
     earlier = read_network(start_from) if start_from else None
     recipe = with_own_provenance(recipe, cases, earlier.recipe if earlier else None)
     if earlier and start_from and not start_from.is_file():  # a bundle brings its architecture
+        if earlier.recipe.modality != recipe.modality:
+            raise TrainingError(f"{start_from} does not read {recipe.modality} images.")
         design = {name: getattr(earlier.recipe, name) for name in ("network", "preprocessing")}
         recipe = Recipe.model_validate(dict(recipe) | design)
     training = in_split(cases, *recipe.rows.fit_on)
