@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from maculens.errors import LabelError, describe
 from maculens.evaluation.cases import Case, in_split
-from maculens.evaluation.labels import by_diagnosis, unused_findings
+from maculens.evaluation.labels import by_diagnosis, diagnoses, unused_findings
 from maculens.evaluation.notices import notice
 from maculens.evaluation.sheets import Sheet, as_name
 from maculens.inference.decisions import NORMAL_DISPLAY
-from maculens.inference.vocabulary import NORMAL, OTHER, Vocabulary
+from maculens.inference.vocabulary import NORMAL, Vocabulary
 from maculens_training.batches import with_assumptions
 from maculens_training.recipe import Recipe
 
@@ -46,7 +46,7 @@ def with_new_findings(
 
 
 def _new_diagnoses(sheet: Sheet, vocabulary: Vocabulary) -> list[str]:
-    known = {"", *map(as_name, vocabulary.classes), *([] if vocabulary.rivals else [NORMAL, OTHER])}
+    known = diagnoses(vocabulary)
     said = [as_name(row.cells.get("diagnosis", "")) for row in sheet.rows]
     new = Counter(name for name in said if name not in known)
     if rare := next((name for name, count in new.items() if count < FEWEST), None):

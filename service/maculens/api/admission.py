@@ -60,7 +60,6 @@ class Ticket:
         self.abandoned = False
 
     def __enter__(self) -> Self:
-        self._workers.check_room()
         return self
 
     def __exit__(self, *_: object) -> None:

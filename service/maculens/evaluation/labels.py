@@ -4,7 +4,6 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path, PureWindowsPath
@@ -18,6 +17,7 @@ from maculens.evaluation.sheets import SPLIT_NAMES, Row, Sheet, as_name, read_sh
 from maculens.evaluation.splitting import with_splits
 from maculens.inference.runtime import usable_cores
 from maculens.inference.vocabulary import NORMAL, OTHER, Record, Vocabulary
+from maculens.parallel import Crew
 
 _VALUES = {"": math.nan} | dict.fromkeys(("1", "yes", "y", "true"), 1.0)
 _VALUES |= dict.fromkeys(("0", "no", "n", "false"), 0.0)
@@ -55,8 +55,7 @@ def cases_of(sheet: Sheet, vocabulary: Vocabulary) -> list[Case]:
         except (LabelError, RequestError, OSError) as error:
             raise LabelError(f"{row.where}: {str(error).rstrip('.')}.") from None
 
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        cases, digests = zip(*pool.map(read, sheet.rows), strict=True)
+    cases, digests = zip(*Crew(usable_cores(), "labels").map(read, sheet.rows), strict=True)
     firsts, sides, twins = dict[bytes, int](), dict[str, str](), []
     for index, (row, case, digest) in enumerate(zip(sheet.rows, cases, digests, strict=True)):
         if (side := sides.setdefault(case.patient, case.split)) != case.split:
@@ -99,6 +98,11 @@ def by_diagnosis(columns: Iterable[str], vocabulary: Vocabulary) -> bool:
     return vocabulary.exclusive or set(columns).isdisjoint(map(as_name, vocabulary.classes))
 
 
+def diagnoses(vocabulary: Vocabulary) -> list[str]:
+    """What a diagnosis cell may hold, blank included."""
+    return ["", *map(as_name, vocabulary.classes), *([] if vocabulary.rivals else [NORMAL, OTHER])]
+
+
 def _check_columns(sheet: Sheet, vocabulary: Vocabulary) -> None:
     if not sheet.rows:
         raise LabelError("The labels name no image that can be used.")
@@ -136,8 +140,7 @@ def _labels(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> list
     labels = {n: _VALUES[_choice(cells, as_name(n), [*_VALUES])] for n in vocabulary.findings}
     if not by_diagnosis(sheet.columns, vocabulary):
         return list(labels.values())
-    answers = [*map(as_name, vocabulary.classes), *([] if vocabulary.rivals else [NORMAL, OTHER])]
-    said = {_choice(cells, "diagnosis", ["", *answers])} - {""}
+    said = {_choice(cells, "diagnosis", diagnoses(vocabulary))} - {""}
     said |= {as_name(name) for name in vocabulary.classes if labels[name] == 1}
     if len(said) > 1:
         raise LabelError(f"{' and '.join(sorted(said))} exclude each other")

@@ -54,19 +54,19 @@ def calibrate_bundle(
 
 def _changes(old: Manifest, new: Manifest, seen: Observations) -> Table:
     names, groups = list(old.vocabulary.findings), eye_groups(seen.labels, old.vocabulary)
-    columns = []
+    refused, columns = seen.refused(old), []  # the two share their gate
     for manifest in (old, new):
         probabilities = to_probabilities(seen.logits, manifest)
         answers = [decide_findings(each, manifest, passes=1) for each in probabilities]
         referred = np.array([refer(each, manifest.vocabulary).required for each in answers])
-        referred |= seen.refused(manifest)
+        referred |= refused
         events = {
             "All eyes referred": referred,
             "Eyes with a named disease referred": referred[groups["disease"]],
             "Normal eyes referred": referred[groups["normal"]],
         }
         for name, truth in zip(names, seen.labels.T, strict=True):
-            present = np.array([each[name].present for each in answers]) & ~seen.refused(manifest)
+            present = np.array([each[name].present for each in answers]) & ~refused
             events[f"{name}: sensitivity"] = present[truth == 1]
             events[f"{name}: specificity"] = ~present[truth == 0]
         columns.append(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, Jpeg2KImagePlugin, TiffImagePlugin
 
@@ -111,8 +112,6 @@ def decode_jpeg_2000(data: bytes, short_side: int) -> Picture:
     try:
         image.load()
     except OSError:  # Pillow reads tile by tile, which fails on the tiled streams of GDCM
-        import imagecodecs
-
         whole = Image.fromarray(eight_bit(imagecodecs.jpeg2k_decode(data)))
         return Picture(_upright(whole), width, height)
     image.reduce = 0  # the setting hides the method of the same name, which resize calls
@@ -141,7 +140,6 @@ def _load(image: ImageFile.ImageFile, data: bytes, page: int) -> Image.Image:
     if image.mode != "RGB" or not (deep_png or 16 in tags.get(TiffImagePlugin.BITSPERSAMPLE, ())):
         image.load()
         return image
-    import imagecodecs
 
     samples = imagecodecs.png_decode(data) if deep_png else imagecodecs.tiff_decode(data, page)
     if tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
