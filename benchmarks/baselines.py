@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from maculens.inference.bundle import write_manifest
-from maculens.inference.manifest import Manifest
-from maculens.inference.runtime import Runtime, usable_cores
-from maculens.inference.sampling import dropout_masks
-from maculens_training.export import export_graphs
-from maculens_training.network import Network
-from maculens_training.recipe import read_recipe
+from maculens.bundle.manifest import Manifest
+from maculens.bundle.model import write_manifest
+from maculens.bundle.runtime import Runtime, usable_cores
+from maculens.bundle.sampling import dropout_masks
+from maculens_training.export.bundle import export_graphs
+from maculens_training.model.network import Network
+from maculens_training.recipes.schema import read_recipe
 
 RESNET = ['network = {trunk = "resnet18", stages = [3], local_contrast = false}']
 

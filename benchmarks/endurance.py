@@ -16,7 +16,7 @@ import uvloop
 from PIL import Image
 
 from clients import Connection, Tally, closed_loop, exchange, request
-from maculens.inference.runtime import usable_cores
+from maculens.bundle.runtime import usable_cores
 from served import Server, answered, serve
 
 SECONDS = 15

@@ -12,11 +12,11 @@ import onnx
 from scipy import ndimage, stats
 
 from maculens import Analyzer
-from maculens.evaluation.cases import in_split
-from maculens.evaluation.labels import read_cases
+from maculens.bundle.runtime import Runtime, Session
+from maculens.bundle.sampling import Scores, to_probabilities
+from maculens.datasets.cases import in_split
+from maculens.datasets.labels import read_cases
 from maculens.imaging.preparation import Pixels, prepare
-from maculens.inference.runtime import Runtime, Session
-from maculens.inference.sampling import Scores, to_probabilities
 
 IMAGES = 30
 SHARES = (0, 0.01, 0.03, 0.1)

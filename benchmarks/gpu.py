@@ -17,9 +17,9 @@ import onnxruntime
 
 from clients import closed_loop
 from maculens import Analysis, Analyzer
-from maculens.evaluation.sheets import read_sheet
-from maculens.inference.runtime import CUDA_PROVIDER, ROWS, usable_cores
-from maculens.inference.sampling import dropout_masks
+from maculens.bundle.runtime import CUDA_PROVIDER, ROWS, usable_cores
+from maculens.bundle.sampling import dropout_masks
+from maculens.datasets.sheets import read_sheet
 from served import MODELS, Server, answered, serve, serve_peer, table
 
 TOLERANCE = 0.01

@@ -24,8 +24,8 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
 from maculens import Analyzer
+from maculens.documents.identity import to_bytes
 from maculens.pacs.client import Pacs
-from maculens.pacs.identity import to_bytes
 from maculens.settings import Settings
 from served import form, serve
 

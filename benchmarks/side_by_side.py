@@ -12,7 +12,7 @@ from pathlib import Path
 import overhead
 from baselines import RESNET, full_passes_a_second, untrained_bundle
 from clients import closed_loop
-from maculens.inference.runtime import usable_cores
+from maculens.bundle.runtime import usable_cores
 from served import MODELS, answered, serve, serve_peer, table
 
 SECONDS = 6

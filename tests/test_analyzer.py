@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 from generated import b_scan, encoded, fundus
 from handmade import write_bundle
 from maculens import Analyzer
+from maculens.documents.maps import read_levels
 from maculens.errors import InvalidOption
-from maculens.inference.maps import read_levels
 
 SPOTTED = encoded(fundus(spot=(0.31, 0.69)))
 

@@ -8,10 +8,10 @@ import pytest
 from generated import encoded, fundus
 from handmade import FUNDUS, write_bundle
 from maculens import Analyzer
+from maculens.bundle.manifest import Sampling
+from maculens.bundle.runtime import usable_cores
+from maculens.bundle.sampling import dropout_masks
 from maculens.errors import BundleError, DeviceError
-from maculens.inference.manifest import Sampling
-from maculens.inference.runtime import usable_cores
-from maculens.inference.sampling import dropout_masks
 
 SPOTTED = encoded(fundus(spot=(0.31, 0.69)))
 DEEP = [

@@ -10,8 +10,8 @@ from PIL import Image
 
 from generated import encoded
 from maculens import Analyzer
-from maculens.inference.batching import Batcher
-from maculens.inference.runtime import Runtime
+from maculens.bundle.batching import Batcher
+from maculens.bundle.runtime import Runtime
 from maculens.parallel import Crew
 from processes import eventually
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from handmade import manifest_of
-from maculens.inference.decisions import decide_findings, diagnose, refer
-from maculens.inference.manifest import Manifest
+from maculens.analysis.decisions import decide_findings, diagnose, refer
+from maculens.bundle.manifest import Manifest
 
 
 def decide(modality, stored=None, **probabilities):

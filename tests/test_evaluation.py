@@ -8,14 +8,14 @@ from sklearn.metrics import roc_auc_score
 
 from generated import volume
 from handmade import CHECKS, manifest_of
-from maculens.evaluation import statistics
-from maculens.evaluation.calibration import calibrate
-from maculens.evaluation.observations import Observations
-from maculens.evaluation.report import evaluate_bundle
-from maculens.evaluation.thresholds import Policy
-from maculens.inference.decisions import decide_findings, refer
-from maculens.inference.manifest import Manifest
-from maculens.inference.sampling import to_probabilities
+from maculens.analysis.decisions import decide_findings, refer
+from maculens.bundle.manifest import Manifest
+from maculens.bundle.sampling import to_probabilities
+from maculens.validation import statistics
+from maculens.validation.calibration import calibrate
+from maculens.validation.observations import Observations
+from maculens.validation.report import evaluate_bundle
+from maculens.validation.thresholds import Policy
 
 
 def overconfident(modality, count=3000):

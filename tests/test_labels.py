@@ -5,9 +5,9 @@ from openpyxl import Workbook
 from dicoms import dicom
 from generated import b_scan, tiff, volume
 from handmade import FUNDUS, OCT
+from maculens.bundle.vocabulary import Vocabulary
+from maculens.datasets.labels import read_cases
 from maculens.errors import LabelError
-from maculens.evaluation.labels import read_cases
-from maculens.inference.vocabulary import Vocabulary
 
 CLEAN = (
     "image,patient,split,diagnosis,cnv\nin/a,p1,train,amd,1\nin/b,p2,val,normal,\nin/c,p3,test,,0\n"

@@ -9,16 +9,16 @@ from typer.testing import CliRunner
 from generated import RECIPE, b_scan, encoded, fundus, write_table
 from maculens import Analyzer
 from maculens.cli import app
-from maculens.evaluation.cases import Case
-from maculens.evaluation.labels import read_cases
-from maculens.inference.maps import read_levels
+from maculens.datasets.cases import Case
+from maculens.datasets.labels import read_cases
+from maculens.documents.maps import read_levels
 from maculens_training.comparison.folds import score
 from maculens_training.comparison.summary import report
-from maculens_training.inheritance import read_network
-from maculens_training.loop import fit
-from maculens_training.network import Network
-from maculens_training.pipeline import build_bundle
-from maculens_training.recipe import SHIPPED, read_recipe
+from maculens_training.model.inheritance import read_network
+from maculens_training.model.loop import fit
+from maculens_training.model.network import Network
+from maculens_training.recipes.schema import SHIPPED, read_recipe
+from maculens_training.stages import build_bundle
 
 SMALL = ["preprocessing={width=64, height=64}", "network.pretrained=false", "schedule.epochs=1"]
 

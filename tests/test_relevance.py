@@ -4,9 +4,9 @@ from torch import nn
 from zennit.composites import SpecialFirstLayerMapComposite
 from zennit.rules import Norm, Pass, ZBox, ZPlus
 
-from maculens_training.network import Network
-from maculens_training.recipe import read_recipe
-from maculens_training.relevance import Decomposition, Relevance, trace
+from maculens_training.export.relevance import Decomposition, Relevance, trace
+from maculens_training.model.network import Network
+from maculens_training.recipes.schema import read_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # torch.export's own internals
 

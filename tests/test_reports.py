@@ -12,9 +12,9 @@ from pydicom import dcmread
 
 from dicoms import NAME, STUDY, dicom, tool
 from generated import encoded, fundus, volume
+from maculens.documents.identity import to_bytes
+from maculens.documents.secondary_capture import secondary_capture
 from maculens.imaging.decoding import open_source
-from maculens.pacs.identity import to_bytes
-from maculens.pacs.secondary_capture import secondary_capture
 
 SICK = fundus(spot=(0.31, 0.69))
 SOURCES = {

@@ -8,11 +8,11 @@ from pydicom import uid
 
 from dicoms import dicom, encapsulated
 from generated import deep, encoded, tiff
+from maculens.datasets.cases import in_split
+from maculens.datasets.labels import read_cases
 from maculens.errors import RequestError
-from maculens.evaluation.cases import in_split
-from maculens.evaluation.labels import read_cases
-from maculens.evaluation.statistics import auc
 from maculens.imaging.decoding import open_source
+from maculens.validation.statistics import auc
 
 RETINA = Image.fromarray(skimage.data.retina())
 

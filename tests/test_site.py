@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 from generated import b_scan, encoded, volume
 from maculens import Analyzer
 from maculens.cli import app
+from maculens.datasets.sheets import Row, Sheet
 from maculens.errors import LabelError, OutputError, TrainingError
-from maculens.evaluation.recalibration import calibrate_bundle
-from maculens.evaluation.sheets import Row, Sheet
-from maculens_training.adaptation import with_new_findings
-from maculens_training.inheritance import read_network
-from maculens_training.pipeline import train_bundle
-from maculens_training.recipe import read_recipe
+from maculens.validation.recalibration import calibrate_bundle
+from maculens_training.data.adaptation import with_new_findings
+from maculens_training.model.inheritance import read_network
+from maculens_training.recipes.schema import read_recipe
+from maculens_training.stages import train_bundle
 
 
 @pytest.fixture

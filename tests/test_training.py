@@ -17,22 +17,22 @@ from typer.testing import CliRunner
 from generated import RECIPE, encoded, fundus, write_table
 from maculens import Analyzer
 from maculens.cli import app
+from maculens.datasets.cases import in_split
+from maculens.datasets.labels import read_cases
+from maculens.documents.maps import read_levels
 from maculens.errors import TrainingError
-from maculens.evaluation.cases import in_split
-from maculens.evaluation.labels import read_cases
 from maculens.imaging.preparation import prepare
-from maculens.inference.maps import read_levels
-from maculens_training import loop
-from maculens_training.augmentation import augment
-from maculens_training.batches import Batches
-from maculens_training.distillation import tiled_cells
-from maculens_training.export import check_agreement
-from maculens_training.inheritance import read_network
-from maculens_training.loss import image_loss
-from maculens_training.network import Network
-from maculens_training.pipeline import build_bundle, train_bundle
-from maculens_training.recipe import Recipe, read_recipe
-from maculens_training.separation import cut_crops, transplant
+from maculens_training.data.augmentation import augment
+from maculens_training.data.batches import Batches
+from maculens_training.data.crops import cut_crops, transplant
+from maculens_training.export.bundle import check_agreement
+from maculens_training.model import loop
+from maculens_training.model.distillation import tiled_cells
+from maculens_training.model.inheritance import read_network
+from maculens_training.model.loss import image_loss
+from maculens_training.model.network import Network
+from maculens_training.recipes.schema import Recipe, read_recipe
+from maculens_training.stages import build_bundle, train_bundle
 from processes import free_port
 
 

@@ -9,20 +9,20 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from maculens.analysis.decisions import diagnose, merge_referrals, refer, refer_unread
+from maculens.analysis.frames import FrameReading, Stage, read_frame
+from maculens.analysis.results import Analysis, ModelIdentity, Options, SourceImage
+from maculens.analysis.routing import apparent_modality
+from maculens.analysis.volume import Volume
+from maculens.bundle.model import Bundle, open_bundles
+from maculens.bundle.runtime import Device, Runtime
+from maculens.bundle.vocabulary import Vocabulary
+from maculens.documents.maps import render_preview
+from maculens.documents.rendering import render
 from maculens.errors import InvalidOption, describe
 from maculens.imaging.decoding import open_source
 from maculens.imaging.source import Limits, Picture, Source
-from maculens.inference.bundle import Bundle, open_bundles
-from maculens.inference.decisions import diagnose, merge_referrals, refer, refer_unread
-from maculens.inference.frames import FrameReading, Stage, read_frame
-from maculens.inference.maps import render_preview
-from maculens.inference.rendering import render
-from maculens.inference.routing import apparent_modality
-from maculens.inference.runtime import Device, Runtime
-from maculens.inference.vocabulary import Vocabulary
-from maculens.inference.volume import Volume
 from maculens.parallel import Crew
-from maculens.results import Analysis, ModelIdentity, Options, SourceImage
 
 PREVIEW_SIDE = 2048
 _KINDS = {"fundus": "a colour fundus photograph", "oct": "a greyscale OCT B-scan"}

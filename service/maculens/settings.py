@@ -15,8 +15,8 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from maculens.bundle.runtime import Device
 from maculens.imaging.source import Limits
-from maculens.inference.runtime import Device
 
 
 class Settings(BaseSettings):

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from maculens.analysis.results import Analysis, Options, Problem
 from maculens.api.admission import Job
 from maculens.api.negotiation import preferred
 from maculens.api.problems import documented
 from maculens.api.service import CurrentService, json_reply
+from maculens.documents.fhir import fhir_bundle
 from maculens.errors import RequestError
 from maculens.imaging.decoding import open_source
-from maculens.pacs.fhir import fhir_bundle
-from maculens.results import Analysis, Options, Problem
 
 JSON, DICOM, FHIR = "application/json", "application/dicom", "application/fhir+json"
 router = APIRouter(prefix="/v1", tags=["analysis"])
@@ -60,8 +60,8 @@ async def analyze(
                 return Response(
                     json.dumps(fhir_bundle(analysis, source.header, vocabulary)), media_type=FHIR
                 )
-            from maculens.pacs.identity import to_bytes
-            from maculens.pacs.structured_report import structured_report
+            from maculens.documents.identity import to_bytes
+            from maculens.documents.structured_report import structured_report
 
             return Response(
                 to_bytes(structured_report(analysis, source.header, vocabulary)), media_type=DICOM

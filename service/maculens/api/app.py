@@ -3,12 +3,12 @@
 from fastapi import Depends, FastAPI
 
 from maculens import __version__
+from maculens.analysis.results import NOTICE
 from maculens.api import analysis_routes, pacs_routes, page_routes, status_routes
 from maculens.api.audit import with_request_ids
 from maculens.api.keys import require_key
 from maculens.api.problems import answer_with_problems, documented
 from maculens.api.service import Service
-from maculens.results import NOTICE
 from maculens.settings import Settings
 
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from maculens.results import Analysis
+from maculens.analysis.results import Analysis
 
 logger = logging.getLogger("maculens")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)

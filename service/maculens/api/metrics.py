@@ -5,8 +5,8 @@ from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from maculens.analysis.results import Analysis
 from maculens.api.admission import Workers
-from maculens.results import Analysis
 
 STAGES = ("upload", "queue", "decode", "prepare", "trunk", "head", "render")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from maculens.analysis.study import Study, summarise_study
 from maculens.api.admission import LIGHT, Job, Ticket
 from maculens.api.audit import request_id
 from maculens.api.negotiation import preferred
 from maculens.api.problems import documented
 from maculens.api.service import CurrentService, Service, json_reply
 from maculens.errors import PacsNotConfigured
-from maculens.pacs.study import Study, summarise_study
 
 if TYPE_CHECKING:
     from maculens.pacs.exchange import Exchange

@@ -10,10 +10,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from maculens.analysis.results import Problem, status_title
 from maculens.api.audit import logger
 from maculens.api.service import Service
 from maculens.errors import ClientGone, InvalidOption, RequestError, describe
-from maculens.results import Problem, status_title
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import Depends, Request, Response
 from pydantic import BaseModel
 
+from maculens.analysis.results import Analysis, Options, Problem
 from maculens.analyzer import Analyzer
 from maculens.api.admission import Job, Ticket, Workers, stop_if_abandoned
 from maculens.api.audit import record_analysis, record_problem
@@ -17,7 +18,6 @@ from maculens.errors import ImageTooLarge, Overloaded, RequestError
 from maculens.imaging.decoding import open_source
 from maculens.imaging.source import Source
 from maculens.parallel import Crew
-from maculens.results import Analysis, Options, Problem
 from maculens.settings import Settings
 
 

@@ -7,13 +7,13 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
+from maculens.analysis.results import ModelIdentity
 from maculens.analyzer import Analyzer
 from maculens.api.problems import documented
 from maculens.api.service import CurrentService
+from maculens.bundle.manifest import Thresholds
+from maculens.bundle.vocabulary import Modality, Vocabulary
 from maculens.errors import UnknownModel
-from maculens.inference.manifest import Thresholds
-from maculens.inference.vocabulary import Modality, Vocabulary
-from maculens.results import ModelIdentity
 
 models = APIRouter(tags=["models"])
 probes = APIRouter(tags=["probes"])

@@ -1,1 +1,1 @@
-"""Results for hospital systems: DICOM reports, FHIR, studies and DICOMweb."""
+"""DICOMweb: studies that a PACS pushes, or that are fetched from it."""

@@ -11,8 +11,8 @@ from dicomweb_client.api import DICOMwebClient
 from pydicom import Dataset
 from urllib3.exceptions import ReadTimeoutError
 
+from maculens.documents.identity import to_bytes
 from maculens.errors import PacsFailed, PacsTimeout, RequestError, StudyNotFound
-from maculens.pacs.identity import to_bytes
 from maculens.settings import Settings
 
 # It logs URLs, which hold UIDs.

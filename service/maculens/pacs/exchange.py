@@ -5,7 +5,12 @@ from typing import Any, Self
 
 from pydicom import Dataset
 
+from maculens.analysis.results import Analysis, Options, Problem
+from maculens.analysis.study import Instance
 from maculens.analyzer import Analyzer
+from maculens.documents.identity import check_reportable
+from maculens.documents.secondary_capture import secondary_capture
+from maculens.documents.structured_report import structured_report
 from maculens.errors import (
     MalformedUpload,
     NoPixels,
@@ -19,11 +24,6 @@ from maculens.imaging.dicom import read_header, tags
 from maculens.imaging.raster import decoding
 from maculens.imaging.source import Source
 from maculens.pacs.client import Pacs
-from maculens.pacs.identity import check_reportable
-from maculens.pacs.secondary_capture import secondary_capture
-from maculens.pacs.structured_report import structured_report
-from maculens.pacs.study import Instance
-from maculens.results import Analysis, Options, Problem
 
 MAX_INSTANCES = 512
 

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from pydicom import Dataset
 
-from maculens.pacs.study import Instance
+from maculens.analysis.study import Instance
 
 _CANNOT_UNDERSTAND = 0xC000
 _REASONS = {"unsupported_encoding": 0xC122, "upload_too_large": 0xA700, "image_too_large": 0xA700}

@@ -8,16 +8,16 @@ import torch
 from rich.progress import track
 from sklearn.metrics import roc_curve
 
-from maculens.evaluation.cases import Case
-from maculens.evaluation.measures import mask_cells
-from maculens.evaluation.splitting import patient_folds
-from maculens.evaluation.statistics import auc
+from maculens.bundle.sampling import Scores
+from maculens.datasets.cases import Case
+from maculens.datasets.splitting import patient_folds
 from maculens.imaging.preparation import prepare
-from maculens.inference.sampling import Scores
-from maculens_training.loop import fit
-from maculens_training.network import Network
-from maculens_training.processes import own_place
-from maculens_training.recipe import Recipe
+from maculens.validation.measures import mask_cells
+from maculens.validation.statistics import auc
+from maculens_training.model.loop import fit
+from maculens_training.model.network import Network
+from maculens_training.model.processes import own_place
+from maculens_training.recipes.schema import Recipe
 
 HELD_OUT = "held out"
 FALSE_RATES = np.linspace(0, 1, 101)

@@ -8,14 +8,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import ttest_ind
 
+from maculens.datasets.cases import in_split
+from maculens.datasets.labels import cases_of, read_cases
+from maculens.datasets.sheets import read_sheet
 from maculens.errors import TrainingError
-from maculens.evaluation.cases import in_split
-from maculens.evaluation.labels import cases_of, read_cases
-from maculens.evaluation.sheets import read_sheet
-from maculens.evaluation.tables import Table
+from maculens.validation.tables import Table
 from maculens_training.comparison.folds import FALSE_RATES, Fold, cross_validate
-from maculens_training.processes import together
-from maculens_training.recipe import Recipe
+from maculens_training.model.processes import together
+from maculens_training.recipes.schema import Recipe
 
 Results = dict[str, list[Fold]]
 

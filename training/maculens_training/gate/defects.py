@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageChops, ImageFilter
 
-from maculens.inference.vocabulary import Modality
+from maculens.bundle.vocabulary import Modality
 from maculens_training.gate.drawing import add_noise, circular, smooth_field
 
 

@@ -10,17 +10,17 @@ from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maculens.evaluation.cases import Case
+from maculens.bundle.manifest import Check
+from maculens.bundle.sampling import Scores
+from maculens.datasets.cases import Case
 from maculens.imaging.decoding import decode
 from maculens.imaging.preparation import Pixels, prepare
-from maculens.inference.manifest import Check
-from maculens.inference.sampling import Scores
-from maculens_training.augmentation import augment
+from maculens_training.data.augmentation import augment
 from maculens_training.gate.defects import DEFECTS, harmless
 from maculens_training.gate.drawing import add_noise
 from maculens_training.gate.foreign import foreign_picture
-from maculens_training.network import Encoder
-from maculens_training.recipe import GateSettings, Recipe
+from maculens_training.model.network import Encoder
+from maculens_training.recipes.schema import GateSettings, Recipe
 
 READABLE, FOREIGN = 0, 1  # the defects follow
 AXES = 256

@@ -1,0 +1,159 @@
+"""onnxruntime sessions, on the device that was asked for."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from maculens.bundle.batching import Batcher, Run, Tensors
+from maculens.errors import DeviceError
+
+Device = Literal["auto", "cuda", "cpu"]
+_CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+# TF32 would move probabilities away from those that the thresholds were fitted on.
+CUDA_PROVIDER = (_CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})
+BATCH_SIZES = (4, 8)
+ROWS = "count"  # the name of a first dimension that may have any size
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """The cores that this process may use, which in a container are fewer than the host's."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = cgroup.read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+class Runtime:
+    def __init__(
+        self, device: Device = "auto", threads: int | None = None, *, batching: bool = False
+    ) -> None:
+        _check_installation()
+        import onnxruntime
+
+        self._ort, self._batching = onnxruntime, batching
+        self._required = device == "cuda"
+        self.threads = threads or usable_cores()
+        self._readers: set[int] = set()
+        self._try_cuda = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
+        if self._try_cuda:
+            onnxruntime.preload_dlls()
+        elif self._required:
+            raise DeviceError(
+                "CUDA was asked for, but this onnxruntime is the CPU build. "
+                "Uninstall onnxruntime and install maculens with the 'gpu' extra."
+            )
+        _share_one_arena(onnxruntime)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Count this thread as one that needs a core."""
+        own = {threading.get_ident()} - self._readers
+        self._readers |= own
+        try:
+            yield
+        finally:
+            self._readers -= own
+
+    def open_trunk(self, graph: bytes) -> tuple[Run, Literal["cuda", "cpu"]]:
+        """A GPU may run concurrent callers as a batch.
+
+        A CPU gives a lone caller every core, and each of many callers one, which wastes least.
+        """
+        first = self.open(graph, rows=1)
+        if first.device == "cuda":
+            sizes = [size for size in BATCH_SIZES if self._batching and size <= 2 * self.threads]
+            larger = (self.open(graph, rows=size) for size in sizes)
+            runs = {each.rows: each.warmed().run for each in (*larger, first)}
+            return Batcher(runs).run if len(runs) > 1 else first.run, "cuda"
+        if self.threads == 1:
+            return first.run, "cpu"
+        wide, few = self.open(graph, rows=1, threads=self.threads), max(self.threads // 4, 1)
+        return lambda tensors: (wide if len(self._readers) <= few else first).run(tensors), "cpu"
+
+    def open(
+        self,
+        graph: bytes,
+        *,
+        threads: int = 1,
+        rows: int | None = None,
+        cpu: bool = False,
+        large: bool = False,
+    ) -> "Session":
+        """`rows` fixes the number of images, if the graph leaves that open."""
+        options = self._ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        # A pool that spins on after a run takes the cores from the other requests' decoding.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = not large  # a planned block comes on top of the arena
+        options.log_severity_level = 3
+        if rows:
+            options.add_free_dimension_override_by_name(ROWS, rows)
+        if cpu or not self._try_cuda:
+            return Session(self._ort.InferenceSession(graph, options, [_CPU]))
+        session = Session(self._ort.InferenceSession(graph, options, [CUDA_PROVIDER, _CPU]))
+        # The GPU build lists CUDA on a machine with no card, and then quietly uses the CPU.
+        self._try_cuda = session.device == "cuda"
+        if self._required and not self._try_cuda:
+            raise DeviceError(
+                "CUDA was asked for, but onnxruntime could not start it: there is no working card, "
+                "or its driver, CUDA or cuDNN is missing. Check nvidia-smi."
+            )
+        return session
+
+
+class Session:
+    def __init__(self, session: Any) -> None:
+        session.disable_fallback()
+        self._session = session
+        self._shapes = {tensor.name: tensor.shape for tensor in session.get_inputs()}
+        self._outputs = [tensor.name for tensor in session.get_outputs()]
+        self.device: Literal["cuda", "cpu"] = "cuda" if _CUDA in session.get_providers() else "cpu"
+
+    @property
+    def rows(self) -> int:
+        """How many images a trunk takes."""
+        first = self._shapes["pixels"][0]
+        return first if isinstance(first, int) else 1
+
+    def warmed(self) -> Self:
+        """A trunk that has planned its kernels."""
+        shape = [side if isinstance(side, int) else 1 for side in self._shapes["pixels"]]
+        self.run({"pixels": np.zeros(shape, np.uint8)})
+        return self
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """Feed the graph those of the tensors that it names."""
+        values = self._session.run(None, {name: tensors[name] for name in self._shapes})
+        return dict(zip(self._outputs, values, strict=True))
+
+
+@cache
+def _share_one_arena(ort: Any) -> None:
+    """Otherwise each session keeps the memory of its own busiest moment."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
+def _check_installation() -> None:
+    builds = [n for n in ("onnxruntime", "onnxruntime-gpu") if any(metadata.distributions(name=n))]
+    if not builds:
+        raise DeviceError("onnxruntime is missing. Install maculens with the 'cpu' or 'gpu' extra.")
+    if len(builds) > 1:
+        raise DeviceError(
+            "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other. "
+            "Uninstall both, then install maculens with the 'cpu' or the 'gpu' extra."
+        )

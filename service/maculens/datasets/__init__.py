@@ -1,0 +1,1 @@
+"""Label tables, the cases that they name, and their splits."""

@@ -1,0 +1,1 @@
+"""A result as a map, a picture, a PDF, a DICOM report or FHIR."""

@@ -1,1 +1,0 @@
-"""Labelled images through the serving code: label tables, calibration and reports."""

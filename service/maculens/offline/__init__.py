@@ -1,1 +1,0 @@
-"""`maculens analyze`: files and folders, with no server."""

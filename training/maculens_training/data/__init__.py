@@ -1,0 +1,1 @@
+"""What a network learns from: targets, sampling, augmentation and batches."""

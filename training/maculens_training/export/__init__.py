@@ -1,0 +1,1 @@
+"""A trained network as the ONNX graphs of a bundle."""

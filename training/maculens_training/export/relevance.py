@@ -1,0 +1,181 @@
+"""Deep Taylor decomposition, written as a forward computation so that it exports to ONNX.
+
+A ReLU layer uses the z+ rule, and the first layer the bounded rule (Montavon et al., 2017).
+The method defines nothing for signed activations. There, and at a residual sum, relevance is
+shared by the size of each contribution, |x||w|. Normalisation, activations and scaling pass it on
+unchanged. Biases take none, so all of it reaches the pixels.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from maculens_training.model.heads import DenseHead
+from maculens_training.model.network import Network
+
+EPSILON = 1e-9
+_UNCHANGED = {
+    *("relu", "gelu", "silu", "hardswish", "hardtanh", "dropout", "clone", "contiguous", "getitem"),
+    *("layer_norm", "batch_norm", "_native_batch_norm_legit_no_training"),
+}
+Linear = Callable[[Tensor, Tensor], Tensor]
+
+
+class UnknownLayer(Exception):
+    pass
+
+
+class Decomposition:
+    """One forward pass through a traced module, kept so that relevance can flow back."""
+
+    def __init__(self, traced: fx.GraphModule, image: Tensor, bounds: tuple[float, float]) -> None:
+        interpreter = fx.Interpreter(traced, garbage_collect_values=False)
+        self.output: Tensor = interpreter.run(image)
+        self._values, self._bounds = interpreter.env, bounds
+        self._nodes = list(traced.graph.nodes)
+        self._from_image = {node for node in self._nodes if node.op == "placeholder"}
+        for node in self._nodes:
+            if self._from_image.intersection(node.all_input_nodes):
+                self._from_image.add(node)
+
+    def to_input(self, relevance: Tensor) -> Tensor:
+        *layers, output = self._nodes
+        flow = {output.all_input_nodes[0]: relevance}
+        for node in reversed(layers):
+            if node in flow and node.op != "placeholder":
+                for source, share in self._share(node, flow.pop(node)):
+                    flow[source] = flow[source] + share if source in flow else share
+        (reached,) = flow.values()
+        return reached
+
+    def _share(self, node: fx.Node, relevance: Tensor) -> list[tuple[fx.Node, Tensor]]:
+        name = _operation(node)
+        sources = [source for source in node.all_input_nodes if source in self._from_image]
+        arguments: Any = fx.map_arg(node.args, self._values.__getitem__)
+        if name == "add" and len(sources) == 2:
+            first, second = (self._values[source].abs() + EPSILON for source in sources)
+            share = relevance * (first / (first + second))
+            return [(sources[0], share), (sources[1], relevance - share)]
+        if name == "mul":  # of a signal and its gate, the signal is the larger tensor
+            return [(max(sources, key=lambda source: self._values[source].numel()), relevance)]
+        if name in _UNCHANGED:
+            return [(sources[0], relevance)]
+        x = arguments[0]
+        if name == "permute":
+            order = arguments[1]
+            back = relevance.permute([order.index(axis) for axis in range(len(order))])
+        elif name in ("view", "_unsafe_view"):
+            back = relevance.reshape(x.shape)
+        elif name == "upsample_bilinear2d":
+            cells = relevance.shape[2:].numel() / x.shape[2:].numel()
+            back = F.adaptive_avg_pool2d(relevance, x.shape[2:]) * cells
+        elif name == "linear":
+            back = self._weighted(node, x, arguments[1], relevance, F.linear, torch.matmul)
+        elif name == "conv2d":
+            back = self._weighted(
+                node, x, arguments[1], relevance, *_convolution(x, *arguments[3:])
+            )
+        elif name in ("avg_pool2d", "max_pool2d"):  # in proportion, as the method has it for both
+            size, stride, padding = (*arguments[1:4], [0, 0])[:3]
+            ones = torch.ones(x.shape[1], 1, *size)
+            pooling = _convolution(x, stride, padding, [1, 1], x.shape[1])
+            back = self._weighted(node, x, ones, relevance, *pooling)
+        else:
+            raise UnknownLayer(name)
+        return [(sources[0], back)]
+
+    def _weighted(
+        self, node: fx.Node, x: Tensor, w: Tensor, relevance: Tensor, forward: Linear, back: Linear
+    ) -> Tensor:
+        source = node.all_input_nodes[0]
+        if source.op == "placeholder":
+            low, high = self._bounds
+            terms = [(x - low, w.clamp(min=0)), (x - high, w.clamp(max=0))]
+        elif _rectified(source):
+            terms = [(x, w.clamp(min=0))]
+        else:
+            terms = [(x.abs(), w.abs())]
+        scaled = relevance / _total([forward(*term) for term in terms]).clamp(min=EPSILON)
+        return _total([inputs * back(scaled, weights) for inputs, weights in terms])
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+def _operation(node: fx.Node) -> str:
+    return "getitem" if node.target is operator.getitem else str(node.target).split(".")[-2:][0]
+
+
+def _rectified(node: fx.Node) -> bool:
+    name = _operation(node)
+    keeps_sign = name.endswith("pool2d") or name in ("view", "_unsafe_view", "clone")
+    return name == "relu" or (keeps_sign and _rectified(node.all_input_nodes[0]))
+
+
+def _convolution(
+    x: Tensor, stride: Any = (1, 1), padding: Any = (0, 0), dilation: Any = (1, 1), groups: int = 1
+) -> tuple[Linear, Linear]:
+    """A convolution of `x`, and its transpose."""
+
+    def forward(inputs: Tensor, w: Tensor) -> Tensor:
+        return F.conv2d(inputs, w, None, stride, padding, dilation, groups)
+
+    def back(y: Tensor, w: Tensor) -> Tensor:
+        if y.shape[2:] == x.shape[2:]:  # onnxruntime's Conv is several times faster
+            turned = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+            return forward(y, turned)
+        reach = [d * (k - 1) + 1 for d, k in zip(dilation, w.shape[2:], strict=True)]
+        rest = [(x.shape[2 + i] + 2 * padding[i] - reach[i]) % stride[i] for i in range(2)]
+        return F.conv_transpose2d(y, w, None, stride, padding, rest, groups, dilation)
+
+    return forward, back
+
+
+def trace(module: nn.Module, image: Tensor) -> fx.GraphModule:
+    program = torch.export.export(module.eval(), (image,)).run_decompositions({})
+    traced: fx.GraphModule = program.module(check_guards=False)
+    return traced
+
+
+class _Layers(nn.Module):
+    """As far as the layer rules go: to a dense head's logits, or to a map head's features."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, image: Tensor) -> Tensor:
+        features, head = self.network.encode(image)[0], self.network.head
+        output: Tensor = head(features)[0] if isinstance(head, DenseHead) else features
+        return output
+
+
+class Relevance(nn.Module):
+    """What `relevance.onnx` holds: pixels and a one-hot class, to a heat map that sums to 1."""
+
+    def __init__(self, network: Network, pixels: Tensor) -> None:
+        super().__init__()
+        self.normaliser, self.head = network.normaliser, network.head
+        self.traced = trace(_Layers(network), self.normaliser(pixels))
+
+    def forward(self, pixels: Tensor, target: Tensor) -> Tensor:
+        layers = Decomposition(self.traced, self.normaliser(pixels), self.normaliser.bounds)
+        return layers.to_input(self._at_output(layers.output, target)).sum((0, 1))
+
+    def _at_output(self, features: Tensor, target: Tensor) -> Tensor:
+        """Logits have no natural zero, so maps count by probability, and cells by a softmax."""
+        head = self.head
+        if isinstance(head, DenseHead):
+            return F.pad(target, (0, features.shape[1] - target.shape[1]))
+        _, cells = head(features)
+        raising = target @ head.fc_weights().clamp(min=EPSILON)
+        maps = raising * cells[0].amax(1).sigmoid()
+        relevance = cells[0].softmax(1) * (maps / maps.sum()).T
+        x, w = features[0].flatten(1).clamp(min=0), (head.maps.weight * head.readable).clamp(min=0)
+        shares: Tensor = x * (w.T @ (relevance / (w @ x).clamp(min=EPSILON)))
+        return shares.reshape(features.shape)

@@ -1,0 +1,1 @@
+"""The network, its loss, and the loop that fits it."""

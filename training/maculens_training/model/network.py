@@ -1,0 +1,157 @@
+"""A recipe's network: normaliser, trunk and head."""
+
+from collections.abc import Sequence
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from maculens_training.model.heads import DenseHead, MapHead, local_channels
+from maculens_training.recipes.schema import Architecture, Recipe
+
+
+class Normaliser(nn.Module):
+    """Bytes (batch, height, width, channels) to what the backbone takes."""
+
+    def __init__(self, *, local_contrast: bool) -> None:
+        super().__init__()
+        self.local_contrast = local_contrast
+        self.bounds = (-4.0, 4.0) if local_contrast else (-2.0, 2.45)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        image = pixels.permute(0, 3, 1, 2).float() / 255
+        if not self.local_contrast:
+            return (image - 0.45) / 0.225
+        # Dividing by the local mean removes a camera's colour cast and uneven lighting.
+        lit = (image[:, :1] * 25 - 0.6).clamp(0, 1)
+        light = _blur(image * lit) / (_blur(lit) + 1e-3)
+        light = _enlarge(light, image.shape[2:])
+        contrast = (image - light) / (light + 0.12) * lit
+        return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(
+            *self.bounds
+        )
+
+
+def _enlarge(image: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear interpolation as two matrix products, which onnxruntime runs faster."""
+    rows, columns = (
+        F.interpolate(torch.eye(old, device=image.device)[None], new, mode="linear")[0]
+        for old, new in zip(image.shape[2:], size, strict=True)
+    )
+    return rows.T @ (image @ columns)
+
+
+def _blur(image: Tensor) -> Tensor:
+    # Pooling by 16, in the form that onnxruntime runs four times as fast.
+    rows, columns = (side // 16 for side in image.shape[2:])
+    bands = image[..., : rows * 16, : columns * 16].unflatten(2, (rows, 16)).mean(3)
+    coarse = bands.unflatten(3, (columns, 16)).mean(4)
+    return F.avg_pool2d(F.avg_pool2d(coarse, 3, 1, 1), 5, 1, 2)
+
+
+class Trunk(nn.Module):
+    """The backbone, and the projection of its levels to the head's features."""
+
+    def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
+        super().__init__()
+        self.stages, self.width = design.stages, channels
+        self.backbone = None
+        if design.trunk:
+            self.backbone = timm.create_model(
+                design.trunk,
+                pretrained=pretrained,
+                features_only=True,
+                in_chans=channels,
+                out_indices=tuple(range(max(design.stages) + 1)),
+                drop_path_rate=design.drop_path or None,
+                **design.trunk_options,
+            )
+            widths = self.backbone.feature_info.channels()  # type: ignore[union-attr, operator]
+            self.width = design.width if design.head == "maps" else widths[-1]
+        self.projections = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(widths[stage]), nn.Linear(widths[stage], design.width))
+            for stage in design.stages
+            if design.head == "maps"
+        )
+        coarse = ~local_channels(design, self.width)[:, None, None]
+        self.global_channels = nn.Buffer(coarse, persistent=False)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The head's features, and each of the backbone's levels."""
+        levels = [image] if self.backbone is None else self.backbone(image)
+        if not self.projections:
+            return levels[-1], levels
+        features, *coarser = (
+            project(levels[stage].permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            for stage, project in zip(self.stages, self.projections, strict=True)
+        )
+        for level in coarser:
+            features = features + F.interpolate(
+                level * self.global_channels, features.shape[2:], mode="bilinear"
+            )
+        return F.gelu(features), levels
+
+
+class Network(nn.Module):
+    def __init__(self, recipe: Recipe, *, pretrained: bool = False) -> None:
+        super().__init__()
+        self.recipe = recipe
+        design, steps = recipe.network, recipe.preprocessing
+        self.normaliser = Normaliser(local_contrast=design.local_contrast)
+        self.trunk = Trunk(design, len(steps.mode), pretrained=pretrained)
+        self.head: MapHead | DenseHead
+        if design.head == "dense":
+            with torch.no_grad():
+                blank = torch.zeros(1, len(steps.mode), steps.height, steps.width)
+                self.head = DenseHead(design, recipe.vocabulary, self.trunk.eval()(blank)[0])
+        else:
+            self.head = MapHead(design, recipe.vocabulary, self.trunk.width)
+        self.train()
+
+    def encode(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """All that comes before dropout, and so runs once for an image."""
+        features, levels = self.trunk(image)
+        return self.head.leading(features) if isinstance(self.head, DenseHead) else features, levels
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass for each normalised image: with dropout in training, without it otherwise."""
+        masks = [
+            F.dropout(image.new_ones(len(image), *layer.shape), layer.rate)
+            for layer in self.head.dropouts
+            if self.training
+        ]
+        with _half_precision(image):
+            features, _ = self.encode(image.contiguous(memory_format=torch.channels_last))
+            if isinstance(self.head, DenseHead):
+                logits, cells = self.head(features, *masks)
+                return logits.float(), cells.float()
+        logits, cells = self.head(features.float(), *masks)
+        return logits, cells
+
+
+def _half_precision(image: Tensor) -> torch.autocast:
+    # bfloat16 more than doubles the speed where the hardware has it, and crawls elsewhere.
+    fast = (
+        torch.cuda.is_bf16_supported() if image.is_cuda else torch.cpu._is_avx512_bf16_supported()
+    )
+    return torch.autocast(image.device.type, torch.bfloat16, enabled=fast)
+
+
+class Encoder(nn.Module):
+    """What `trunk.onnx` holds: pixels to the head's features and the gate's summary."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        features, levels = self.network.encode(self.network.normaliser(pixels))
+        last = levels[-1]
+        rows, columns = (side // 3 for side in last.shape[2:])
+        centre = last[..., rows : last.shape[2] - rows, columns : last.shape[3] - columns]
+        # Normalisation hides exposure and colour from the backbone, and the gate needs both.
+        grid = pixels[:, ::8, ::8].float() / 255
+        colour = [grid.mean((1, 2)), grid.square().mean((1, 2)), grid.sqrt().mean((1, 2))]
+        pooled = [level.mean((2, 3)) for level in (*levels, centre)]
+        return features, torch.cat([*colour, *pooled], 1)

@@ -1,0 +1,235 @@
+"""A recipe: everything that defines a training run, read from a TOML file."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from maculens.bundle.manifest import Source
+from maculens.bundle.vocabulary import Modality, Name, Record, Vocabulary
+from maculens.datasets.labels import Selection
+from maculens.datasets.sheets import Split
+from maculens.errors import TrainingError
+from maculens.imaging.preparation import Preprocessing
+from maculens.validation.thresholds import Policy
+
+SHIPPED = Path(__file__).parent
+# The parts of a recipe that shape the weights. The rest may change between two runs of a folder.
+LEARNING = {
+    "preprocessing",
+    "network",
+    "schedule",
+    "augmentation",
+    "crops",
+    "composites",
+    "assumptions",
+}
+Share = Annotated[float, Field(ge=0, le=1)]
+Effect = Literal[
+    "tone", "tint", "colour", "shading", "aperture", "resolution", "noise", "symbol", "bend"
+]
+
+
+class Architecture(Record):
+    trunk: str
+    """A timm model. Empty, for a dense head that reads the pixels."""
+    trunk_options: dict[str, Any] = {}
+    pretrained: bool = True
+    stages: tuple[int, ...] = Field((0,), min_length=1)
+    """The trunk's feature levels that feed the head. The first sets the maps' resolution."""
+    head: Literal["maps", "plain_maps", "dense"] = "maps"
+    """`plain_maps` is the published A+L head: no projection, and an unconstrained FC layer."""
+    local_contrast: bool = False
+    local_lesions: bool = False
+    """Keeps the coarser levels, which blur a map, out of the channels that lesion maps read."""
+    width: PositiveInt = 256
+    dropout: float = Field(0.3, ge=0, lt=1)
+    top_k: PositiveInt = 4
+    """How many of a map's highest cells are averaged: 1 is max pooling."""
+    diagnosis: Literal["fc", "max"] = "fc"
+    class_maps: bool = True
+    drop_path: Share = 0
+    blocks: tuple[PositiveInt, ...] = ()
+    """Dense head: the width of each block of two convolutions and a pooling."""
+    block_dropout: float = Field(0, ge=0, lt=1)
+    grid: PositiveInt | None = None
+    """Dense head: the side that the features are pooled to."""
+    dense: tuple[PositiveInt, ...] = ()
+    """Dense head: the width of each hidden layer, which `dropout` follows."""
+
+
+class Schedule(Record):
+    seed: int = 0
+    epochs: PositiveInt
+    batch: PositiveInt = 12
+    trunk_rate: PositiveFloat = 3e-4
+    head_rate: PositiveFloat = 2e-3
+    constant_rate: bool = False
+    """In place of a warm-up and a cosine decay."""
+    clip: NonNegativeFloat = 2
+    """The longest gradient; 0 for no limit."""
+    balanced: bool = True
+    """Draws rare classes more often. Otherwise an epoch shows each image once."""
+    weight_decay: NonNegativeFloat = 0.05
+    frozen: re.Pattern[str] | None = None
+    """Parameters whose name holds a match keep their pretrained values."""
+    averaging: Share = 0.995
+    smoothing: Share = 0.02
+    lesion_smoothing: Share = 0
+    """A network meets this by lifting the empty background of its lesion maps."""
+    spread_k: PositiveInt | None = None
+    """Also asks this many cells of a lesion's map to agree with the image's label."""
+    blends: Share = 0
+    """With a teacher: the share of images that are overlaid with another."""
+    compile: bool = False
+
+
+class Augmentation(Record):
+    rotation: NonNegativeFloat = 10
+    zoom: Share = 0.1
+    stretch: Share = 0.1
+    shear: Share = 0
+    shift: Share = 0.05
+    vertical_flip: bool = False
+    effects: dict[Effect, Share] = {}
+    """The chance of each effect."""
+
+
+class Crops(Record):
+    """Small crops of training images, labelled by whether a lesion's mask falls inside."""
+
+    size: PositiveInt | tuple[PositiveInt, ...]
+    """Several sizes take turns."""
+    count: PositiveInt
+    sources: PositiveInt = 3
+    """The images that one step's crops are cut from."""
+    weight: PositiveFloat = 1
+
+    def size_at(self, step: int) -> int:
+        return self.size if isinstance(self.size, int) else self.size[step % len(self.size)]
+
+
+class Maps(Record):
+    """How the served maps differ from those that are pooled."""
+
+    halo: Share = 0
+    """The share of a map that is a blur of it, to cover a lesion's fainter edge."""
+    temperature: PositiveFloat = 1
+    """Divides the logits: overconfident ones round a faint lesion to zero in 8 bits."""
+
+
+class Assumption(Record):
+    """Labels for the blanks of training rows whose `source_label` matches."""
+
+    source_label: re.Pattern[str]
+    labels: dict[str, Share]
+
+
+class GateSettings(Record):
+    examples: PositiveInt = 5000
+    doubtful: re.Pattern[str] | None = None
+    """Images whose `source_label` holds a match are often unreadable, and are not learned from."""
+    refused: Share = 0.01
+    """The share of the validation images that may be called ungradable."""
+    foreign_margin: NonNegativeFloat = 2
+    """Log-odds of "foreign" allowed beyond 99% of the validation images, for other devices."""
+    distance_margin: PositiveFloat = 1.6
+    """How many times further out than 99% of the validation images a picture may lie."""
+
+
+class Rows(Selection):
+    """Which rows of a label table the recipe uses, and for what."""
+
+    fit_on: tuple[Split, ...] = ("train",)
+    calibrate_on: tuple[Split, ...] = ("val",)
+
+
+class Recipe(Record):
+    name: Name
+    version: str
+    modality: Modality
+    passes: PositiveInt = 100
+    """With 1, dropout is for training alone."""
+    rows: Rows = Rows()
+    preprocessing: Preprocessing
+    vocabulary: Vocabulary
+    network: Architecture
+    schedule: Schedule
+    augmentation: Augmentation = Augmentation()
+    teachers: tuple[str, ...] = ()
+    """Recipes that are trained first. One that is named twice counts twice."""
+    crops: Crops | None = None
+    maps: Maps = Maps()
+    composites: Share = 0
+    """The chance that a healthy photograph gets a few of another's masked lesions."""
+    assumptions: tuple[Assumption, ...] = ()
+    merged_lesions: dict[str, tuple[str, ...]] = {}
+    """Lesions that count as one when `compare` scores another source."""
+    gate: GateSettings | None = GateSettings()
+    calibration: Policy = Policy()
+    sources: dict[str, Source] = {}
+    limits: tuple[str, ...] = ()
+    """What the model card must say was not validated."""
+
+    @field_validator("gate", "crops", mode="before")
+    @classmethod
+    def _switched_off(cls, value: Any) -> Any:
+        return None if value is False else value  # TOML has no null
+
+    @model_validator(mode="after")
+    def _check_head(self) -> Self:
+        vocabulary, network = self.vocabulary, self.network
+        if not network.trunk and network.head != "dense":
+            raise ValueError("only a dense head can do without a trunk")
+        if network.head == "dense":
+            if network.class_maps or self.crops:
+                raise ValueError("a dense head has no maps: set class_maps and crops to false")
+        elif network.diagnosis == "max" and (network.class_maps or vocabulary.exclusive):
+            raise ValueError("a Max diagnosis needs independent classes and class_maps = false")
+        elif not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
+            raise ValueError("with class_maps = false, each class needs its signs")
+        for assumption in self.assumptions:
+            if unknown := set(assumption.labels) - set(vocabulary.findings):
+                raise ValueError(f"an assumption names no finding: {sorted(unknown)}")
+        return self
+
+
+def read_recipe(source: str, changes: Sequence[str] = ()) -> Recipe:
+    """Read a TOML file, or the shipped recipe of that name. Each change is a line of TOML."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+
+    def fields_of(path: Path) -> dict[str, Any]:
+        with path.open("rb") as file:
+            fields = tomllib.load(file)
+        base = fields.pop("extends", None)
+        return _merged(fields_of(shipped.get(base, path.parent / base)), fields) if base else fields
+
+    try:
+        fields = fields_of(shipped.get(source, Path(source)))
+        return Recipe.model_validate(reduce(_merged, map(tomllib.loads, changes), fields))
+    except OSError as error:
+        raise TrainingError(
+            f"Recipe {source}: {error.strerror}. The shipped ones are {', '.join(sorted(shipped))}."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise TrainingError(f"Recipe {source}: {error}") from None
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    """Tables merge key by key, and `false` in place of another kind of value removes it."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    removed = {k for k, v in changes.items() if v is False and not isinstance(base.get(k, v), bool)}
+    return {key: value for key, value in merged.items() if key not in removed - {"gate"}}
