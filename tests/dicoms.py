@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import shutil
 import subprocess
 
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 from pydicom import Dataset, FileMetaDataset, dcmwrite, uid
 from pydicom.encaps import encapsulate
+
+from generated import volume
 
 NAME = "Müller^Jürgen"
 STUDY = "1.2.826.0.1.3680043.8.498.1"
@@ -39,6 +42,13 @@ def dataset(pixels, *, bits=None, space=None, **elements):
     return made
 
 
+def item(**elements):
+    """A sequence of one item."""
+    made = Dataset()
+    made.update(elements)
+    return [made]
+
+
 def saved(made, **options):
     file = io.BytesIO()
     dcmwrite(file, made, **(options or {"enforce_file_format": True}))
@@ -47,6 +57,13 @@ def saved(made, **options):
 
 def dicom(pixels, **options):
     return saved(dataset(pixels, **options))
+
+
+def both_eyes(left, right):
+    """One file with the B-scans of two eyes."""
+    sides = "L" * len(left) + "R" * len(right)
+    frames = [item(FrameAnatomySequence=item(FrameLaterality=side))[0] for side in sides]
+    return dicom(volume(left + right), PerFrameFunctionalGroupsSequence=frames)
 
 
 def encapsulated(pixels, syntax, streams, **options):
@@ -71,9 +88,13 @@ def related(*files, boundary="b" * 73):
     }
 
 
-def tool(name, *arguments, check=True):
+def tool(name, *arguments, check=True, **variables):
     if not shutil.which(name):
         pytest.skip(f"needs {name}")
     return subprocess.run(
-        [name, *map(str, arguments)], check=check, capture_output=True, timeout=60
+        [name, *map(str, arguments)],
+        check=check,
+        capture_output=True,
+        timeout=60,
+        env=os.environ | variables,
     )

@@ -25,6 +25,7 @@ pretrained = false
 stages = [1]
 width = 32
 top_k = 2
+context = 8
 
 [schedule]
 epochs = 12
@@ -122,3 +123,11 @@ def volume(slices):
         elif kind == "_":
             frame[:] = 2
     return stack
+
+
+def in_rainbow(scan):
+    """Black, blue, green, yellow, red and white, evenly spaced."""
+    anchors = [(0, 0, 0), (0, 0, 255), (0, 255, 0), (255, 255, 0), (255, 0, 0), (255, 255, 255)]
+    places = np.asarray(scan) / 255 * (len(anchors) - 1)
+    channels = [np.interp(places, range(len(anchors)), each) for each in zip(*anchors, strict=True)]
+    return Image.fromarray(np.dstack(channels).round().astype(np.uint8))

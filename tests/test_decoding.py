@@ -83,6 +83,56 @@ def test_other_layouts_give_the_plain_twin(data, twin):
     assert distance(decode(data).image, twin) < 1
 
 
+def with_bad_comment(png):
+    return png[:33] + b"\0\0\0\3tEXta\0b" + bytes(4) + png[33:]
+
+
+def marked(value, dtype, scale):
+    levels = (np.asarray(GREY) * scale).astype(dtype)
+    levels[0, :6] = value
+    return tiff(levels)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encoded(
+            GREY, "JPEG", quality=100, exif=b"Exif\0\0http://ns.adobe.com/xap/1.0/\0", dpi=(72, 72)
+        ),
+        encoded(GREY, "JPEG", quality=100) + bytes(999),
+        with_bad_comment(encoded(GREY)),
+        encoded(GREY)[:-12],
+        marked(np.finfo(np.float32).max, np.float32, 1 / 255),
+        marked(np.nan, np.float32, 1 / 255),
+        marked(-9999, np.float32, 1.0),
+        marked(65535, np.uint16, 16.0),
+    ],
+    ids=["not_exif", "padding", "checksum", "no_end", "largest", "nan", "negative", "hot_pixels"],
+)
+def test_a_harmless_fault_changes_nothing(data):
+    assert distance(decode(data).image, GREY) < 0.2
+
+
+def test_a_dark_picture_made_wide_stays_dark():
+    dark = np.asarray(COLOUR) // 20
+    assert distance(decode(imagecodecs.png_encode(deep(dark, 16))).image, dark) == 0
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tiff(np.stack([GREY, GREY.rotate(180)]), imagej=True, truncate=True),
+        tiff(np.stack([GREY, GREY.rotate(180)]), truncate=True),
+        encoded(GREY, "MPO", quality=100, save_all=True, append_images=[GREY.rotate(180)]),
+        b"".join(encoded(each, "JPEG", quality=100) for each in (GREY, GREY.rotate(180))),
+    ],
+    ids=["imagej", "tifffile", "mpo", "joined_jpegs"],
+)
+def test_each_picture_of_a_file_is_read(data):
+    first, second = open_source(data).frames()
+    assert max(distance(first.image, GREY), distance(second.image, GREY.rotate(180))) < 3
+
+
 def test_colour_under_zero_alpha_stays_hidden():
     assert decode(encoded(Image.new("RGBA", (9, 9), (255, 0, 0, 0)))).image.getbbox() is None
 

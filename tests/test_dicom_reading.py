@@ -1,14 +1,16 @@
 import contextlib
+import struct
 
 import imagecodecs
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydicom import Dataset, uid
+from pydicom import config, uid
+from pydicom.encaps import encapsulate
 
-from dicoms import dataset, dicom, encapsulated, saved, tool
-from generated import b_scan, deep, distance, encoded, fundus
+from dicoms import dataset, dicom, encapsulated, item, saved, tool
+from generated import b_scan, deep, distance, encoded, fundus, volume
 from maculens import errors
 from maculens.imaging.decoding import decode, open_source
 from maculens.imaging.source import Limits
@@ -17,12 +19,6 @@ COLOUR, GREY = fundus(spot=(0.31, 0.69)), b_scan()
 RGB, LEVELS = np.asarray(COLOUR), np.asarray(GREY)
 JPEG = encoded(COLOUR, "JPEG", quality=95, subsampling=1)
 J2K = imagecodecs.jpeg2k_encode(RGB, codecformat="j2k")
-
-
-def item(**elements):
-    made = Dataset()
-    made.update(elements)
-    return [made]
 
 
 def in_syntax(syntax):
@@ -81,6 +77,31 @@ TWINS = {
     "no_preamble": (dicom(RGB)[132:], COLOUR),
     "no_meta_implicit": (bare(True), COLOUR),
     "no_meta_explicit": (bare(False), COLOUR),
+    "rgb_tagged_422": (dicom(RGB, PhotometricInterpretation="YBR_FULL_422"), COLOUR),
+    "rgb_tagged_full": (dicom(RGB, PhotometricInterpretation="YBR_FULL"), COLOUR),
+    "ybr_tagged_rgb": (dicom(COLOUR.convert("YCbCr")), COLOUR),
+    "colour_with_one_sample": (dicom(RGB.astype(np.uint16), SamplesPerPixel=1), COLOUR),
+    "grey_with_three_samples": (
+        dicom(LEVELS, SamplesPerPixel=3, PhotometricInterpretation="RGB"),
+        GREY,
+    ),
+    "jpeg_with_one_sample": (
+        encapsulated(RGB[..., 0], uid.JPEGBaseline8Bit, [JPEG]),
+        decode(JPEG).image,
+    ),
+    "jpeg_with_padding": (
+        encapsulated(RGB, uid.JPEGBaseline8Bit, [JPEG + b"\xff" * 8]),
+        decode(JPEG).image,
+    ),
+    "jpeg_2000_larger_than_declared": (encapsulated(RGB[:8], uid.JPEG2000, [J2K]), COLOUR),
+    "decimal_commas": (
+        dicom(LEVELS, WindowCenter="128.0", WindowWidth="256.0")
+        .replace(b"128.0", b"128,0")
+        .replace(b"256.0", b"256,0"),
+        GREY,
+    ),
+    "window_of_another_depth": (dicom(LEVELS, WindowCenter=32768, WindowWidth=65536), GREY),
+    "bytes_after_the_pixels": (dicom(LEVELS) + b"\x01\x02\x03", GREY),
 }
 
 
@@ -134,7 +155,14 @@ FAULTS = {
     "cut_jpeg": (encapsulated(RGB, uid.JPEGBaseline8Bit, [JPEG[:2000]]), errors.DamagedImage),
     "cut_j2k": (encapsulated(RGB, uid.JPEG2000, [J2K[:2000]]), errors.DamagedImage),
     "scrambled_j2k": (encapsulated(RGB, uid.JPEG2000, [J2K[::-1]]), errors.DamagedImage),
-    "larger_than_declared": (encapsulated(RGB[:8], uid.JPEG2000, [J2K]), errors.DamagedImage),
+    "two_in_one_fragment": (
+        encapsulated(RGB, uid.JPEGBaseline8Bit, [JPEG * 2]),
+        errors.DamagedImage,
+    ),
+    "half_a_further_frame": (
+        dicom(LEVELS, PixelData=LEVELS.tobytes() + LEVELS[:64].tobytes()),
+        errors.DamagedImage,
+    ),
     "missing_frames": (dicom(LEVELS, NumberOfFrames=3), errors.DamagedImage),
     "video": (encapsulated(RGB, uid.MPEG2MPML, [JPEG]), errors.UnsupportedEncoding),
     "huge": (dicom(RGB, Rows=60000, Columns=60000), errors.ImageTooLarge),
@@ -148,6 +176,59 @@ def test_a_faulty_file_names_its_cause(analyzer, kind):
     data, error = FAULTS[kind]
     with pytest.raises(error):
         analyzer.analyze(data)
+
+
+def test_a_stream_is_limited_by_its_own_size():
+    with pytest.raises(errors.ImageTooLarge):
+        open_source(TWINS["jpeg_2000_larger_than_declared"][0], Limits(image_pixels=2000))
+
+
+@pytest.mark.parametrize("declared", [None, 1, 5])
+@pytest.mark.parametrize("compressed", [False, True])
+def test_frames_beyond_those_declared_are_read(analyzer, declared, compressed):
+    stack = volume("." * 10 + "xx")
+    made = dataset(stack, NumberOfFrames=declared)
+    if compressed:
+        made.file_meta.TransferSyntaxUID = uid.JPEGLSLossless
+        made.PixelData = encapsulate([*map(imagecodecs.jpegls_encode, stack)], has_bot=False)
+    analysis = analyzer.analyze(saved(made))
+    assert (len(analysis.frames), analysis.deciding_frames) == (12, [11, 12])
+
+
+def test_a_very_dark_photograph_in_16_bits_stays_dark(analyzer):
+    analysis = analyzer.analyze(dicom(deep(COLOUR, 16) // 20))
+    assert (analysis.status, analysis.cause) == ("ungradable", "dark")
+    assert "Bits Stored" in analysis.detail
+
+
+def nested(depth, items=1):
+    """Built from bytes, with defined lengths, which pydicom does not parse until it must."""
+    tag, body = struct.pack("<HH2sH", 0x0010, 0x0024, b"SQ", 0), b""
+    for _ in range(depth):
+        content = (b"\xfe\xff\x00\xe0" + struct.pack("<I", len(body)) + body) * items
+        body = tag + struct.pack("<I", len(content)) + content
+    file, study = dicom(RGB), b"\x20\x00\x0d\x00UI"
+    return file.replace(study, body + study, 1)
+
+
+@pytest.mark.parametrize(("depth", "items", "words"), [(300, 1, "nested"), (1, 600_000, "items")])
+def test_a_header_past_its_limits_is_refused(analyzer, depth, items, words):
+    assert analyzer.analyze(nested(8)).status == "ok"
+    with pytest.raises(errors.UploadTooLarge, match=words):
+        analyzer.analyze(nested(depth, items))
+
+
+@pytest.mark.parametrize("mode", [config.WARN, config.RAISE])
+def test_the_programs_pydicom_settings_are_neither_changed_nor_tripped(
+    client, monkeypatch, caplog, mode
+):
+    odd = dicom(RGB, PatientID="P-4711" * 20, SOPInstanceUID="1.02.x", PatientBirthDate="x")
+    caplog.clear()
+    monkeypatch.setattr(config.settings, "reading_validation_mode", mode)
+    monkeypatch.setattr(config.settings, "writing_validation_mode", mode)
+    reply = client.post("/v1/analyze", content=odd, headers={"accept": "application/dicom"})
+    assert (reply.status_code, config.settings.reading_validation_mode) == (200, mode)
+    assert "pydicom" not in caplog.text
 
 
 def test_a_deflated_file_is_limited_by_its_inflated_size():
@@ -165,7 +246,14 @@ def test_a_deflated_file_is_limited_by_its_inflated_size():
         (RGB, {"AcquisitionDeviceTypeCodeSequence": item(CodeValue="397247004")}, "slit lamp"),
         (LEVELS, {"AnatomicRegionSequence": item(CodeValue="T-AA200")}, "cornea"),
         (LEVELS, {"SOPClassUID": uid.OphthalmicPhotography8BitImageStorage}, "not a colour"),
-        (np.stack([RGB, RGB]), {}, "several"),
+        (np.stack([RGB, RGB]), {}, "more than one picture"),
+        (RGB, {"ImageType": ["ORIGINAL", "PRIMARY", "", "INFRARED"]}, "infrared"),
+        (RGB, {"ImageType": ["ORIGINAL", "PRIMARY", "", "AUTOFLUORESCENCE"]}, "autofluorescence"),
+        (RGB, {"HorizontalFieldOfView": 133}, "wide-field"),
+        (RGB, {"SamplesPerPixelUsed": 2}, "two colours"),
+        (LEVELS, {"AnatomicRegionSequence": item(CodeValue="81016008")}, "optic disc"),
+        (LEVELS, {"AcquisitionDeviceTypeCodeSequence": item(CodeValue="111945")}, "corneal"),
+        (LEVELS, {"AcquisitionDeviceTypeCodeSequence": item(CodeValue="111626")}, "Scheimpflug"),
     ],
 )
 def test_other_kinds_of_eye_image_are_unsupported(analyzer, pixels, elements, reason):

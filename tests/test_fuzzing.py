@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from maculens.api.multipart import Splitter
 
 from dicoms import dicom
 from generated import encoded, fundus, tiff, volume
-from maculens.api.multipart import Splitter
 from maculens.errors import MalformedUpload
 from processes import free_port, serving
 

@@ -6,6 +6,7 @@ MaculensError
     DeviceError             the runtime or the device asked for cannot be had
     LabelError              a label table cannot be used
     OutputError             a results file cannot be resumed
+    OutOfTime               a run stopped at the time that it was given
     TrainingError           a recipe, checkpoint or export is at fault
 
 No message quotes an upload's name or content, since either may identify a patient.
@@ -74,6 +75,11 @@ class NoDicomReport(RequestError):
     code = "no_dicom_report"
 
 
+class NotAcceptable(RequestError):
+    status = 406
+    code = "not_acceptable"
+
+
 class Unauthorized(RequestError):
     status = 401
     code = "unauthorized"
@@ -119,6 +125,11 @@ class PacsNotConfigured(RequestError):
     code = "pacs_not_configured"
 
 
+class ModelMissing(RequestError):
+    status = 503
+    code = "model_missing"
+
+
 class StudyNotFound(RequestError):
     status = 404
     code = "study_not_found"
@@ -129,9 +140,22 @@ class PacsFailed(RequestError):
     code = "pacs_failed"
 
 
+class PacsBusy(RequestError):
+    status = 503
+    code = "pacs_busy"
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__("The PACS is busy. Try again after the time in Retry-After.")
+        self.seconds, self.headers = seconds, {"Retry-After": f"{seconds:.0f}"}
+
+
 class PacsTimeout(RequestError):
     status = 504
     code = "pacs_timeout"
+
+
+class OutOfTime(MaculensError):
+    """The minutes that a run was given are up. What it has done so far is saved."""
 
 
 class BundleError(MaculensError):

@@ -1,8 +1,11 @@
 """Bytes to upright 8-bit pictures. The format is read from the bytes alone."""
 
 import re
+from contextlib import suppress
 
-from maculens.errors import EmptyUpload, NotAnImage
+from maculens.errors import EmptyUpload, NotAnImage, RequestError
+from maculens.imaging.header import Header
+from maculens.imaging.heidelberg import open_vol
 from maculens.imaging.raster import open_raster
 from maculens.imaging.source import Limits, Picture, Source
 
@@ -15,6 +18,7 @@ _SIGNATURES = {
     "TIFF": rb"II[*+]\x00|MM\x00[*+]",
     "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00\x00\x00",
     "WEBP": rb"RIFF.{4}WEBP",
+    "VOL": rb"HSF-OCT-|ep-v\d",
     "PPM": rb"P[1-6]\s+[\d#]",
     "JPEG2000": rb"\xff\x4f\xff\x51|\x00\x00\x00\x0cjP  ",
 }
@@ -25,7 +29,7 @@ def format_of(data: bytes) -> str | None:
 
 
 def may_be_volume(data: bytes) -> bool:
-    return format_of(data) in ("DICOM", "TIFF")
+    return format_of(data) in ("DICOM", "TIFF", "VOL")
 
 
 def open_source(data: bytes, limits: Limits = Limits()) -> Source:  # noqa: B008
@@ -35,16 +39,31 @@ def open_source(data: bytes, limits: Limits = Limits()) -> Source:  # noqa: B008
     format = format_of(data)
     if format is None:
         raise NotAnImage(
-            "The upload is not a DICOM, JPEG, PNG, TIFF, BMP, WebP, PPM or JPEG 2000 image."
+            "The upload is not a DICOM, JPEG, PNG, TIFF, BMP, WebP, PPM, JPEG 2000 or "
+            "Heidelberg .vol image."
         )
     if format == "DICOM":
-        from maculens.imaging.dicom import open_dicom
+        from maculens.imaging.dicom.opening import open_dicom
 
         source = open_dicom(data, limits)
+    elif format == "VOL":
+        source = open_vol(data, limits)
     else:
         source = open_raster(data, format, limits)
     limits.check_bytes(len(data), volume=source.count > 1)
     return source
+
+
+def header_in(data: bytes, limits: Limits) -> Header:
+    """As much as can be read. What is wrong with the file is found when it is opened."""
+    with suppress(RequestError):
+        if (format := format_of(data)) == "DICOM":
+            from maculens.imaging.dicom.opening import read_header
+
+            return read_header(data, limits)
+        if format == "VOL":
+            return open_vol(data, limits).header
+    return Header()
 
 
 def decode(data: bytes) -> Picture:

@@ -1,23 +1,39 @@
 """The images below a folder."""
 
+import os
 from pathlib import Path
 
 from maculens.imaging.decoding import SIGNATURE_BYTES, format_of
 
-_SUFFIXES = {*".bmp .dcm .j2k .jp2 .jpeg .jpg .png .ppm .tif .tiff .webp".split()}  # noqa: SIM905
+# With those that cannot be read, so that they are reported and not passed over.
+_SUFFIXES = {
+    *(".bmp", ".dcm", ".dicom", ".j2k", ".jp2", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff"),
+    *(".webp", ".vol", ".avif", ".gif", ".heic", ".heif", ".jxl", ".jxr", ".psd", ".tga", ".pcx"),
+    *(".cr2", ".cr3", ".dng", ".nef", ".arw", ".raw", ".e2e", ".sdb", ".fda", ".fds", ".img"),
+    *(".oct", ".nii", ".avi", ".mp4"),
+}
 
 
-def images_below(folder: Path) -> list[Path]:
-    """The visible files that are images by name or by content, in order."""
-    visible = (p for p in sorted(folder.rglob("*")) if not _is_hidden(p.relative_to(folder)))
-    return [path for path in visible if path.is_file() and _is_image(path)]
+def files_below(folder: Path) -> list[Path]:
+    """The visible files, in order, through links too."""
+    found, seen = list[Path](), set[Path]()
+
+    def unreadable(error: OSError) -> None:
+        found.append(Path(error.filename))
+
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        found += [path for path in paths if path.is_file() or not path.exists()]
+    return sorted(found)
 
 
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
-
-
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
+    """By its name or by its content."""
     try:
         with path.open("rb") as file:
             return path.suffix.lower() in _SUFFIXES or bool(format_of(file.read(SIGNATURE_BYTES)))

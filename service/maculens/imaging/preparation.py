@@ -6,17 +6,16 @@ Stored bundles name these steps, so what a step does never changes: add a new na
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from maculens.imaging.source import Picture
-
-Pixels = NDArray[np.uint8]
-Box = tuple[int, int, int, int]
+from maculens.imaging.samples import percentiles, resized
+from maculens.imaging.source import Box, Picture, Pixels, Refusal
 
 
 class Preprocessing(BaseModel):
@@ -28,6 +27,7 @@ class Preprocessing(BaseModel):
     width: PositiveInt
     height: PositiveInt
     crop: Literal["none", "field_of_view", "flat_margins"] = "none"
+    resize: Literal["bilinear", "smoothed"] = "bilinear"
     filters: tuple[Literal["blank_white_borders", "scale_by_percentiles"], ...] = ()
 
 
@@ -37,43 +37,68 @@ class Prepared:
 
     pixels: Pixels
     box: Box
+    refusal: Refusal | None = None
+
+    @property
+    def fineness(self) -> NDArray[np.float32]:
+        """The original's pixels for each of these, up to 1: small is not the same as blurred."""
+        left, top, right, bottom = self.box
+        share = (right - left) * (bottom - top) / math.prod(self.pixels.shape[:2])
+        return np.array([[min(share, 1) ** 0.5]], np.float32)
 
 
 def prepare(picture: Picture, steps: Preprocessing) -> Prepared:
-    image, box = _crop(picture, steps)
+    pixels, box = _crop(picture, steps)
     shortfall = min(steps.width / (box[2] - box[0]), steps.height / (box[3] - box[1]))
     if shortfall > 1.05 and picture.enlarge:
         # A wide margin, or a large model: the reduced JPEG has too few pixels on the retina.
-        picture = picture.enlarge(math.ceil(min(image.size) * shortfall))
-        image, box = _crop(picture, steps)
-    resized = image.resize((steps.width, steps.height), Image.Resampling.BILINEAR, box, 3.0)
-    pixels = np.atleast_3d(np.asarray(resized))
+        picture = picture.enlarge(math.ceil(min(picture.pixels.shape[:2]) * shortfall))
+        pixels, box = _crop(picture, steps)
+    pixels = np.atleast_3d(_RESIZES[steps.resize](pixels, box, (steps.width, steps.height)))
     for name in steps.filters:
         pixels = _FILTERS[name](pixels)
-    x, y = picture.width / image.width, picture.height / image.height
-    left, top, right, bottom = box
-    return Prepared(pixels, (round(left * x), round(top * y), round(right * x), round(bottom * y)))
+    scale = (picture.width / picture.pixels.shape[1], picture.height / picture.pixels.shape[0]) * 2
+    left, top, right, bottom = (
+        round(edge * by) + shift
+        for edge, by, shift in zip(box, scale, picture.origin * 2, strict=True)
+    )
+    return Prepared(pixels, (left, top, right, bottom), picture.refusal)
 
 
-def _crop(picture: Picture, steps: Preprocessing) -> tuple[Image.Image, Box]:
-    image = picture.image if picture.image.mode == steps.mode else picture.image.convert(steps.mode)
-    box = _CROPS[steps.crop](np.asarray(image.getchannel(0)))
-    return image, box or (0, 0, image.width, image.height)
+def _crop(picture: Picture, steps: Preprocessing) -> tuple[Pixels, Box]:
+    same = (picture.pixels.ndim == 3) == (steps.mode == "RGB")
+    pixels = picture.pixels if same else np.asarray(picture.image.convert(steps.mode))
+    first = pixels if pixels.ndim == 2 else cv2.extractChannel(pixels, 0)
+    return pixels, _CROPS[steps.crop](np.asarray(first)) or (0, 0, pixels.shape[1], len(pixels))
+
+
+def _bilinear(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
+    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, box, 3.0))
+
+
+def _smoothed(pixels: Pixels, box: Box, size: tuple[int, int]) -> Pixels:
+    return resized(pixels[box[1] : box[3], box[0] : box[2]], size)
+
+
+def lit_level(red: Pixels) -> int:
+    """The level above which a sample of a photograph's red channel is retina, and not surround."""
+    dark, bright = percentiles(red, 2, 99)
+    floor = min(dark, 24)
+    return int(floor + max(6, 0.08 * (bright - floor)))
 
 
 def _field_of_view(red: Pixels) -> Box | None:
     """The lit disc of a fundus photograph, without the camera's notch or burnt-in text."""
-    dark, bright = np.percentile(red[::8, ::8], (2, 99))
-    floor = min(dark, 24)
-    lit = red > int(floor + max(6, 0.08 * (bright - floor)))
-    if not lit.any():
+    lit = cv2.threshold(red, lit_level(red[::8, ::8]), 1, cv2.THRESH_BINARY)[1]
+    if not cv2.hasNonZero(lit):
         return None
-    left, right = _widest_run(lit.sum(axis=0, dtype=np.int32))
-    top, bottom = _widest_run(lit[:, left:right].sum(axis=1, dtype=np.int32))
+    left, right = _widest_run(cv2.reduce(lit, 0, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel())
+    rows = cv2.reduce(lit[:, left:right], 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)
+    top, bottom = _widest_run(rows.ravel())
     return left, top, right, bottom
 
 
-def _widest_run(counts: NDArray[np.int32]) -> tuple[int, int]:
+def _widest_run(counts: NDArray[Any]) -> tuple[int, int]:
     edges = np.flatnonzero(np.diff(counts > 0.08 * counts.max(), prepend=False, append=False))
     starts, ends = edges[::2], edges[1::2]
     widest = np.argmax(ends - starts)
@@ -114,10 +139,9 @@ def _blank_white_borders(pixels: Pixels) -> Pixels:
 
 def _scale_by_percentiles(pixels: Pixels) -> Pixels:
     """Put the background near black and the brightest layer near white, whatever the scanner."""
-    low, high = np.percentile(pixels[::2, ::2], (20, 99.7))
+    low, high = percentiles(pixels[::2, ::2], 20, 99.7)
     levels = 12 + (np.arange(256) - low) * 225 / max(high - low, 16)
-    scaled: Pixels = levels.clip(0, 255).round().astype(np.uint8)[pixels]
-    return scaled
+    return np.atleast_3d(cv2.LUT(pixels, levels.clip(0, 255).round().astype(np.uint8)))
 
 
 _CROPS: dict[str, Callable[[Pixels], Box | None]] = {
@@ -125,6 +149,7 @@ _CROPS: dict[str, Callable[[Pixels], Box | None]] = {
     "field_of_view": _field_of_view,
     "flat_margins": _flat_margins,
 }
+_RESIZES = {"bilinear": _bilinear, "smoothed": _smoothed}
 _FILTERS = {
     "blank_white_borders": _blank_white_borders,
     "scale_by_percentiles": _scale_by_percentiles,
