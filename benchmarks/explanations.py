@@ -16,7 +16,8 @@ from maculens.bundle.runtime import Runtime, Session
 from maculens.bundle.sampling import Scores, to_probabilities
 from maculens.datasets.cases import in_split
 from maculens.datasets.labels import read_cases
-from maculens.imaging.preparation import Pixels, prepare
+from maculens.imaging.preparation import prepare
+from maculens.imaging.source import Pixels
 
 IMAGES = 30
 SHARES = (0, 0.01, 0.03, 0.1)

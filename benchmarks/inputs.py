@@ -19,12 +19,12 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
+from maculens.documents.identity import to_bytes
 from PIL import Image, ImageOps
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
 from maculens import Analyzer
-from maculens.documents.identity import to_bytes
 from maculens.pacs.client import Pacs
 from maculens.settings import Settings
 from served import form, serve

@@ -4,6 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 from hypothesis import settings
 
+from archives import archive
 from handmade import write_bundle
 from maculens import Analyzer
 from maculens.api.app import create_app
@@ -47,6 +48,12 @@ def shipped():
 @pytest.fixture
 def make_client(models):
     return lambda **changes: TestClient(create_app(Settings(**{"models": models, **changes})))
+
+
+@pytest.fixture
+def pacs():
+    with archive() as server:
+        yield server
 
 
 @pytest.fixture

@@ -66,8 +66,16 @@ def test_no_diagnosis_is_always_referred(analyzer, picture, options, status, cau
     assert (analysis.referral.required, analysis.referral.reasons) == (True, [status])
 
 
-def test_a_modality_with_no_model_gets_no_diagnosis(models):
-    assert Analyzer(models / "fundus").analyze(encoded(b_scan())).status == "unsupported"
+def test_a_modality_with_no_model_gets_no_diagnosis_and_is_named(models):
+    analyzer = Analyzer(models / "fundus")
+    assert analyzer.analyze(encoded(b_scan())).cause == "no_model"
+    assert [gap[:18] for gap in analyzer.gaps] == ["No model reads oct"]
+
+
+def test_one_bundle_can_be_replaced_and_the_other_kept(models, shipped):
+    analyzer = Analyzer(f"{models / 'fundus'},oct")
+    assert analyzer.bundles["oct"].sha256 == shipped.bundles["oct"].sha256
+    assert (analyzer.bundles["fundus"].manifest.version, analyzer.gaps) == ("1.0.0", [])
 
 
 def test_answers_repeat_in_a_new_analyzer(analyzer, models):

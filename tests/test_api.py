@@ -1,5 +1,6 @@
 import asyncio
 import json
+import subprocess
 import sys
 import threading
 
@@ -26,10 +27,37 @@ def assert_problem(response, status, code):
 def test_form_body_and_python_give_one_answer(client, analyzer):
     expected = analyzer.analyze(JPEG, laterality="L").model_dump(mode="json")
     url = "/v1/analyze?laterality=L"
-    form = client.post(url, files={"file": ("eye.txt", JPEG, "text/plain")}, data={"note": "x"})
+    form = client.post(url, files={"file": ("eye.txt", JPEG, "text/plain")})
     body = client.post(url, content=JPEG, headers={"content-type": "image/png"})
     assert form.json() == body.json() == expected
     assert (expected["laterality"], expected["diagnosis"]["label"]) == ("L", "amd")
+
+
+@pytest.mark.parametrize("route", ["/v1/analyze", "/v1/analyze/batch"])
+def test_nothing_in_a_form_is_dropped_in_silence(client, route):
+    def post(query="", **request):
+        return client.post(route + query, **{"files": {"file": JPEG}} | request)
+
+    answer = post(data={"laterality": "L", "maps": "none"}).json()
+    answer = answer.get("results", [answer])[0]
+    assert (answer["laterality"], answer["classes"]["amd"]["map"]) == ("L", None)
+    assert_problem(post(files={"file": JPEG, "files": JPEG}), 422, "malformed_upload")
+    assert_problem(post(data={"eye": "L"}), 422, "invalid_option")
+    assert_problem(post("?laterality=R", data={"laterality": "L"}), 422, "invalid_option")
+
+
+@pytest.mark.parametrize(
+    ("route", "accept", "status"),
+    [
+        ("/v1/analyze", "application/pdf", 406),
+        ("/v1/analyze", "application/json;q=0", 406),
+        ("/v1/analyze", "text/html, */*;q=0.8", 200),
+        ("/v1/analyze/batch", "application/fhir+json", 406),
+        ("/v1/analyze/study", "text/csv", 406),
+    ],
+)
+def test_a_type_that_a_route_cannot_give_is_refused(client, route, accept, status):
+    assert client.post(route, content=JPEG, headers={"accept": accept}).status_code == status
 
 
 def test_a_form_may_arrive_a_byte_at_a_time(client):
@@ -194,6 +222,21 @@ def test_the_openapi_file_is_current(repository):
     ]
     current = bare_app().openapi()
     assert stored == [current, postman_collection(current)], "run `make openapi`"
+
+
+def test_a_generated_client_is_clean_and_reads_our_errors(repository, tmp_path):
+    command = [sys.executable, "-m", "openapi_python_client", "generate", "--meta=none"]
+    (tmp_path / "config.json").write_text('{"post_hooks": []}')
+    command += [f"--path={repository / 'openapi' / 'openapi.json'}", "--config=config.json"]
+    ended = subprocess.run(
+        [*command, "--output-path=made"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (ended.returncode, "WARNING" in (ended.stdout + ended.stderr).upper()) == (0, False), (
+        ended.stderr
+    )
+    assert (
+        "Problem.from_dict" in (tmp_path / "made" / "api" / "analysis" / "analyze.py").read_text()
+    )
 
 
 def test_one_bad_file_fails_no_other_in_a_batch(client):

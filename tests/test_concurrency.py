@@ -2,54 +2,40 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
 
 from generated import encoded
 from maculens import Analyzer
-from maculens.bundle.batching import Batcher
-from maculens.bundle.runtime import Runtime
-from maculens.parallel import Crew
-from processes import eventually
+from maculens.api.ledger import Ledger, SharedBudget
+from maculens.parallel import Budget, OrderedPool
 
 
-def test_a_batch_gives_each_caller_its_own_answer(repository):
-    graph, runtime = (repository / "models" / "oct" / "trunk.onnx").read_bytes(), Runtime("cpu")
-    alone, sizes, release = runtime.open(graph), [], threading.Event()
+@pytest.mark.parametrize("budget", [Budget(100), SharedBudget(Ledger(()), 100)])
+def test_large_pictures_are_decoded_in_turn_and_small_ones_never_wait(budget):
+    second = threading.Event()
 
-    def recorded(size):
-        session = runtime.open(graph, rows=size)
-        assert session.rows == size
+    def take():
+        with budget.taking(60):
+            second.set()
 
-        def run(tensors):
-            sizes.append(size)
-            assert release.wait(30)
-            return session.run(tensors)
-
-        return run
-
-    batcher = Batcher({size: recorded(size) for size in (1, 4)})
-    images = np.random.default_rng(0).integers(0, 256, (6, 1, 320, 384, 1), np.uint8)
-    with ThreadPoolExecutor(6) as pool:
-        answers = [pool.submit(batcher.run, {"pixels": images[0]})]
-        eventually(lambda: sizes)  # the first caller has not waited for company
-        answers += [pool.submit(batcher.run, {"pixels": pixels}) for pixels in images[1:]]
-        eventually(lambda: batcher._calls.qsize() == 5)
-        release.set()
-    assert sizes == [1, 4, 1]
-    for pixels, answer in zip(images, answers, strict=True):
-        for name, expected in alone.run({"pixels": pixels}).items():
-            np.testing.assert_allclose(answer.result()[name], expected, atol=1e-4)
+    with budget.taking(500):
+        threading.Thread(target=take).start()
+        with budget.taking(2):
+            assert not second.wait(0.2)
+    assert second.wait(30)
 
 
-def test_a_failed_batch_fails_its_callers_and_no_later_ones():
-    batcher = Batcher({1: lambda tensors: {"y": tensors["x"] + 1}})
-    with pytest.raises(KeyError):
-        batcher.run({"z": np.ones(1)})
-    assert batcher.run({"x": np.ones(1)})["y"] == 2
+def test_a_file_is_admitted_by_its_decoded_size(models):
+    analyzer, asked = Analyzer(models), []
+    analyzer.memory = SimpleNamespace(taking=lambda size: asked.append(size) or nullcontext())
+    tiny_file = encoded(Image.new("RGB", (3000, 3000), "red"), "WEBP", lossless=True)
+    analyzer.analyze(tiny_file)
+    assert len(tiny_file) < 1000 < 3 * 3000 * 3000 < asked[0]
 
 
 def test_a_busy_analyzer_answers_as_an_idle_one():
@@ -59,8 +45,8 @@ def test_a_busy_analyzer_answers_as_an_idle_one():
         assert [*pool.map(analyzer.analyze, files)] == [*map(analyzer.analyze, files)]
 
 
-def test_a_crew_keeps_the_order_and_runs_only_a_little_ahead():
+def test_a_pool_keeps_the_order_and_runs_only_a_little_ahead():
     items = iter(range(1000))
-    results = Crew(2, "test").map(lambda item: -item, items)
+    results = OrderedPool(2, "test").map(lambda item: -item, items)
     assert [next(results) for _ in range(3)] == [0, -1, -2]
     assert next(items) < 10

@@ -2,10 +2,16 @@
 
 import numpy as np
 import pytest
+from scipy.special import logit
 
-from handmade import manifest_of
-from maculens.analysis.decisions import decide_findings, diagnose, refer
+from handmade import CHECKS, manifest_of
+from maculens.analysis.decisions import decide_findings, diagnose, grade
+from maculens.analysis.frames import judge
+from maculens.analysis.referral import refer
+from maculens.analysis.results import Options
 from maculens.bundle.manifest import Manifest
+from maculens.bundle.model import Samples
+from maculens_training.recipes.schema import read_recipe
 
 
 def decide(modality, stored=None, **probabilities):
@@ -78,7 +84,8 @@ def test_fundus_diagnosis(given, label, probability, supported_by):
         ("oct", {"amd": 0.97}, ["disease"], "routine", ["amd"]),
         ("oct", {"amd": 0.97, "cnv": 0.9}, ["disease"], "urgent", ["amd", "cnv"]),
         ("oct", {"normal": 0.97, "cnv": 0.9}, ["disease"], "urgent", ["cnv"]),
-        ("oct", {"macular_hole": 0.6}, ["disease", "uncertain"], "urgent", ["macular_hole"]),
+        ("oct", {"macular_hole": 0.6}, ["disease", "uncertain"], "undetermined", ["macular_hole"]),
+        ("oct", {"normal": 0.97, "cnv": 0.3}, ["uncertain"], "undetermined", ["cnv"]),
     ],
 )
 def test_referral(modality, given, reasons, priority, findings):
@@ -98,3 +105,100 @@ def test_passes_beyond_the_calibrated_ones_move_only_the_interval():
     passes = np.concatenate([np.full((100, 4), 0.1), np.full((900, 4), 0.9)])
     amd = decide_findings(passes, Manifest(**manifest_of("fundus")), passes=1000)["amd"]
     assert (amd.probability, amd.present, amd.interval) == (0.1, False, (0.1, 0.9))
+
+
+def screening(**changes):
+    """A manifest with the shipped fundus findings."""
+    vocabulary = read_recipe("fundus").vocabulary.model_dump()
+    return Manifest(**manifest_of("fundus", vocabulary=vocabulary) | changes)
+
+
+def screen(manifest, gate=(0, -1), **given):
+    logits = logit([given.get(name, 0.01) for name in manifest.vocabulary.findings])
+    return judge(Samples(np.array(gate), np.tile(logits, (100, 1)), {}), manifest, Options())
+
+
+@pytest.mark.parametrize(
+    ("given", "action", "priority", "sentence"),
+    [
+        ({}, "none", "none", "None of the assessed findings in this image."),
+        (
+            {"any_dr": 0.9},
+            "none",
+            "none",
+            "Nothing that needs referral. Diabetic retinopathy grade: mild.",
+        ),
+        (
+            {"dr": 0.9, "abnormal": 0.99, "glaucoma": 0.3},
+            "refer",
+            "routine",
+            "Diabetic retinopathy, moderate or worse (probability 90%).",
+        ),
+        (
+            {"dr": 0.99, "sight_threatening_dr": 0.9},
+            "urgent",
+            "urgent",
+            "Severe or proliferative diabetic retinopathy (probability 90%).",
+        ),
+        (
+            {"amd": 0.9, "neovascular_amd": 0.6},
+            "refer",
+            "undetermined",
+            "Age-related macular degeneration (probability 90%). "
+            "Possible signs of neovascular AMD (probability 60%).",
+        ),
+        (
+            {"neovascular_amd": 0.6},
+            "review",
+            "undetermined",
+            "Possible signs of neovascular AMD (probability 60%).",
+        ),
+        ({"drusen": 0.9}, "refer", "routine", "Drusen (probability 90%)."),
+        (
+            {"abnormal": 0.9},
+            "refer",
+            "undetermined",
+            "An abnormality that this model does not name (probability 90%).",
+        ),
+    ],
+)
+def test_the_action_and_its_sentence(given, action, priority, sentence):
+    referral = screen(screening(), **given).referral
+    assert (referral.action, referral.priority, referral.sentence) == (action, priority, sentence)
+
+
+def test_an_uncertain_finding_is_never_the_plain_diagnosis():
+    assert decide("fundus", amd=0.6)[1].display == "Possible shown"
+    assert "None of" not in decide("fundus", drusen=0.9)[1].display
+
+
+def test_the_grade_is_the_highest_step_that_is_present():
+    manifest = screening()
+    findings = screen(manifest, any_dr=0.99, dr=0.99, sight_threatening_dr=0.9).findings
+    assert grade(findings, manifest.vocabulary)["dr_grade"].name == "Severe"
+
+
+def test_the_spread_of_the_passes_decides_what_is_uncertain():
+    fields = manifest_of("fundus")
+    fields["sampling"]["caution"] = 0.05
+    steady, shaky = (np.tile(np.linspace(0.1 - d, 0.1 + 2 * d, 100)[:, None], 4) for d in (0, 0.07))
+    flags = [
+        decide_findings(p, Manifest(**fields), passes=100)["amd"].uncertain for p in (steady, shaky)
+    ]
+    assert flags == [False, True]
+    assert not decide_findings(shaky, Manifest(**manifest_of("fundus")), passes=100)[
+        "amd"
+    ].uncertain
+
+
+def test_plain_disease_in_a_poor_picture_is_still_reported():
+    manifest = screening(plain_disease={"dr": 0.9})
+    plain, faint = (screen(manifest, gate=(0, 1), dr=p) for p in (0.95, 0.85))
+    assert (plain.referral.action, plain.referral.reasons) == ("refer", ["disease", "ungradable"])
+    assert (faint.referral.action, faint.findings) == ("retake", {})
+    assert screen(manifest, gate=(3, 1), dr=0.99).referral.reasons == ["unsupported"]
+
+
+def test_a_cataract_is_referred_and_not_retaken():
+    manifest = screening(gate=[CHECKS[0], CHECKS[1] | {"refer": True}])
+    assert screen(manifest, gate=(0, 1)).referral.action == "refer"

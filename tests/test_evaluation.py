@@ -3,31 +3,38 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import Image
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
 from generated import volume
 from handmade import CHECKS, manifest_of
-from maculens.analysis.decisions import decide_findings, refer
+from maculens.analysis.decisions import decide_findings
+from maculens.analysis.referral import refer
 from maculens.bundle.manifest import Manifest
 from maculens.bundle.sampling import to_probabilities
+from maculens.datasets.cases import Case
 from maculens.validation import statistics
 from maculens.validation.calibration import calibrate
-from maculens.validation.observations import Observations
-from maculens.validation.report import evaluate_bundle
-from maculens.validation.thresholds import Policy
+from maculens.validation.figures import measure
+from maculens.validation.measures import answers_of
+from maculens.validation.policy import Policy
+from maculens.validation.predictions import Predictions
+from maculens.validation.site import calibrate_bundle, evaluate_bundle
 
 
-def overconfident(modality, count=3000):
-    """A model whose logits are three times what they should be."""
+def overconfident(modality, count=3000, each=1):
+    """A model whose logits are three times what they should be, on `each` images a patient."""
     rng = np.random.default_rng(0)
     honest = rng.normal(-1.5, 2.5, (count, 4))
     labels = (rng.random(honest.shape) < expit(honest)) * 1.0
     if modality == "oct":
         labels[:, :3] = np.eye(3)[(honest[:, :3] + rng.gumbel(size=(count, 3))).argmax(1)]
-    return Manifest(**manifest_of(modality)), Observations(
-        labels, 3 * honest[:, None], np.full((count, len(CHECKS)), -99), np.ones(count)
+    cases = [Case(None, "val", str(n // each), row) for n, row in enumerate(labels)]
+    passed, nothing = np.full((count, len(CHECKS)), -99), np.zeros((count, 0))
+    seen = Predictions(
+        cases, 3 * honest[:, None], passed, [None] * count, 3 * honest, nothing, nothing
     )
+    return Manifest(**manifest_of(modality)), seen
 
 
 def answers(manifest, seen):
@@ -47,7 +54,50 @@ def test_the_risk_rule_clears_as_many_as_the_risk_allows(modality):
     cleared = np.array([not refer(f, fitted.vocabulary).required for f in answers(fitted, seen)])
     missed = cleared[seen.labels[:, :2].any(1)]
     assert 0.001 < missed.mean() <= 0.003
-    assert fitted.calibration["cleared"]["disease"]["count"] == pytest.approx(missed.sum(), abs=1)
+    assert fitted.calibration["cleared"]["disease"]["count"] == missed.sum()
+
+
+def test_each_severity_keeps_its_own_risk():
+    manifest, seen = overconfident("fundus")
+    risks = {"grave": {"finding": "dr", "cleared": 0.004}}
+    fitted = calibrate(manifest, seen, Policy(disease_cleared=0.1, abnormal_cleared=1, risks=risks))
+    cleared = answers_of(seen, fitted).cleared
+    assert 0.001 < cleared[seen.labels[:, 1] == 1].mean() <= 0.004
+    assert [name for name, group in fitted.calibration["cleared"].items() if group["binds"]] == [
+        "grave"
+    ]
+
+
+def test_a_patients_b_scans_are_not_independent_eyes():
+    one, many = (
+        calibrate(*overconfident("oct", 600, each), Policy()).calibration["cleared"]["disease"]
+        for each in (1, 30)
+    )
+    assert (one["enough_cases"], many["enough_cases"]) == (True, False)
+    assert many["upper"] > 5 * one["upper"]
+
+
+def test_probabilities_are_calibrated_at_the_stated_prevalence():
+    manifest, seen = overconfident("fundus")
+    usual, rare = (calibrate(manifest, seen, Policy(prevalence=p)) for p in ({}, {"amd": 0.01}))
+    own = seen.labels[:, 0].mean()
+    assert usual.calibration["prevalence"]["amd"] == pytest.approx(own, abs=1e-4)
+    shift = rare.thresholds["amd"].bias - usual.thresholds["amd"].bias
+    assert shift == pytest.approx(logit(0.01) - logit(own), abs=1e-3)
+
+
+def test_calibrate_takes_the_operating_point_that_the_report_shows():
+    manifest, seen = overconfident("fundus", 900)
+    fitted = calibrate(manifest, seen, Policy())
+
+    def points(each):
+        return measure(seen, answers_of(seen, each), each, "val", 0.1).operating_points
+
+    (offered,) = (point for point in points(fitted).choices if point.asked == 0.99)
+    taken = points(calibrate(fitted, seen, Policy(sensitivity=0.99))).current
+    assert taken == offered.model_copy(update={"asked": None})
+    assert taken.misses == pytest.approx(100 * (1 - taken.sensitivity.rate), abs=0.1)
+    assert 0.99 <= taken.sensitivity.rate < 0.995
 
 
 def test_too_few_cases_for_the_risk_are_recorded():
@@ -70,7 +120,8 @@ def test_too_few_cases_never_make_clearing_easier(modality):
 def test_a_finding_with_no_labels_keeps_its_thresholds():
     manifest, seen = overconfident("fundus")
     old = calibrate(manifest, seen, Policy(confidence=0.9, specificity={"dr": 0.8}))
-    seen.labels[:, 1] = seen.labels[:, 3] = np.nan
+    for case in seen.cases:
+        case.labels[[1, 3]] = np.nan
     new = calibrate(old, replace(seen, logits=seen.logits / 2), Policy())
     same = [new.thresholds[name] == old.thresholds[name] for name in old.thresholds]
     assert same == [False, True, False, True]
@@ -91,26 +142,16 @@ def test_a_cutoff_reaches_the_specificity_asked_for():
     assert said[seen.labels[:, 0] == 0].mean() == pytest.approx(0.2, abs=0.005)
 
 
-def test_auc_agrees_with_scikit_learn_on_ties_and_weights():
-    rng = np.random.default_rng(0)
-    truth, scores, weights = (
-        rng.random(200) < 0.3,
-        rng.integers(9, size=200),
-        rng.integers(3, size=200),
-    )
-    expected = roc_auc_score(truth, scores + truth, sample_weight=weights)
-    assert statistics.auc(truth, scores + truth, weights) == pytest.approx(expected, abs=1e-4)
-
-
 def test_copies_of_a_patient_do_not_narrow_the_interval():
     truth, patients = np.arange(30) % 2 == 0, np.arange(30).astype(str)
     scores = np.random.default_rng(0).normal(truth * 1.0)
-    copied = statistics.auc_with_interval(*(np.repeat(a, 10) for a in (truth, scores, patients)))
-    assert copied["interval"] == statistics.auc_with_interval(truth, scores, patients)["interval"]
+    low, high = statistics.auc_interval(*(np.repeat(a, 10) for a in (truth, scores, patients)))
+    assert (low, high) == statistics.auc_interval(truth, scores, patients)
+    assert low < roc_auc_score(truth, scores) < high < low + 0.5
 
 
 def test_no_miss_in_299_bounds_the_rate_at_one_percent():
-    assert statistics.rate(np.zeros(299, bool))["upper"] == 0.01
+    assert statistics.rate(np.zeros(299, bool)).upper == 0.01
 
 
 def test_a_refused_image_counts_as_a_miss(models, tmp_path):
@@ -120,9 +161,15 @@ def test_a_refused_image_counts_as_a_miss(models, tmp_path):
         Image.fromarray(picture).save(tmp_path / f"{index}.png")
     lines = [f"{index}.png,test,{row}\n" for index, row in enumerate(rows)]
     (tmp_path / "t.csv").write_text("image,split,diagnosis,cnv\n" + "".join(lines))
-    figures = evaluate_bundle(models / "oct", tmp_path / "t.csv", "test", tmp_path)["sources"][
-        "all"
-    ]
+    report = evaluate_bundle(models / "oct", tmp_path / "t.csv", "test", tmp_path)
+    figures, diseased = report.model_dump()["sources"]["all"], report.patients.diseased
+    assert (
+        diseased.referred.count,
+        diseased.cleared.count,
+        report.patients.healthy.retake.count,
+    ) == (2, 1, 1)
+    changes = calibrate_bundle(models / "oct", tmp_path / "t.csv", tmp_path / "new", "test", {})
+    assert ["amd: specificity", "33.3% (1/3)"] in [row[:2] for row in changes.rows]
     assert figures["diagnosis"]["before_referral"]["confusion"] == [
         [2, 0, 1, 0],
         [0] * 4,
@@ -133,3 +180,4 @@ def test_a_refused_image_counts_as_a_miss(models, tmp_path):
     assert figures["findings"]["macular_hole"]["auc"] is None
     assert figures["findings"]["amd"]["auc"] < figures["findings"]["amd"]["auc_of_read"]
     assert (tmp_path / "report.html").read_text().count("<figure>") == 2
+    assert "1 of the 3 with a named disease were missed" in (tmp_path / "report.html").read_text()

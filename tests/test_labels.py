@@ -6,8 +6,10 @@ from dicoms import dicom
 from generated import b_scan, tiff, volume
 from handmade import FUNDUS, OCT
 from maculens.bundle.vocabulary import Vocabulary
-from maculens.datasets.labels import read_cases
+from maculens.datasets.labels import cases_of, read_cases
+from maculens.datasets.sheets import read_sheet
 from maculens.errors import LabelError
+from maculens_training.recipes.schema import read_recipe
 
 CLEAN = (
     "image,patient,split,diagnosis,cnv\nin/a,p1,train,amd,1\nin/b,p2,val,normal,\nin/c,p3,test,,0\n"
@@ -24,7 +26,7 @@ def read(tmp_path):
     (tmp_path / "in" / "text").write_text("no picture")
 
     def read(text):
-        (tmp_path / "labels.csv").write_bytes(text.encode())
+        (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         return read_cases(tmp_path / "labels.csv", Vocabulary(**OCT))
 
     return read
@@ -36,6 +38,8 @@ def read(tmp_path):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("p1", "Müller").encode("cp1252"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace(";1\n", ";1,00\n").replace(";0\n", ";0E+00\n"),
         CLEAN.replace(",", " , "),
@@ -76,6 +80,29 @@ def test_a_workbook_reads_as_the_clean_table(read, tmp_path):
         read_cases(tmp_path / "labels.xlsx", Vocabulary(**OCT))
 
 
+def test_a_stray_cell_far_below_is_named_and_not_loaded(tmp_path):
+    book = Workbook()
+    book.active.append(["image", "diagnosis"])
+    book.active["Z1048576"] = "x"
+    book.save(tmp_path / "labels.xlsx")
+    with pytest.raises(LabelError, match="stray cell in row 1048576"):
+        read_sheet(tmp_path / "labels.xlsx")
+
+
+def test_a_programmes_own_sheet_is_read_by_its_headings_and_grades(read, tmp_path):
+    rows = "in/a,7,OD,R2,test\nin/b,7,Left,1,test\nin/c,8,,r3,test\n"
+    (tmp_path / "own.csv").write_text(f"File name,Patient ID,Side,Final grade,split\n{rows}")
+    sheet = read_sheet(tmp_path / "own.csv", {"image": "File name", "dr_grade": "Final grade"})
+    vocabulary = read_recipe("fundus").vocabulary
+    cases = cases_of(sheet, vocabulary)
+    steps = [list(vocabulary.findings).index(name) for name in vocabulary.scales["dr_grade"].steps]
+    assert [(case.patient, case.eye) for case in cases] == [("7", "R"), ("7", "L"), ("8", "")]
+    expected = [[1, 1, np.nan, 0], [1, 0, 0, 0], [1, 1, 1, 1]]
+    np.testing.assert_array_equal([case.labels[steps] for case in cases], expected)
+    with pytest.raises(LabelError, match="no column headed grade"):
+        read_sheet(tmp_path / "own.csv", {"image": "File name", "dr_grade": "Grade"})
+
+
 def assert_clean(cases):
     assert [(case.image.name, case.split) for case in cases] == [
         ("a", "train"),
@@ -114,7 +141,7 @@ def test_duplicates_on_one_side_are_named(read, capsys):
 
 def test_a_frame_of_a_volume_is_a_case(read):
     (case,) = read("image,split,frame,diagnosis\nin/volume,train,2,amd\n")
-    assert np.array_equal(case.picture().image, volume(".x..")[1])
+    assert np.array_equal(next(case.opened().frames()).image, volume(".x..")[1])
 
 
 def test_class_folders_are_split_by_their_dicom_patients(tmp_path):

@@ -1,24 +1,29 @@
 """Real server processes: their logs, their ends, and the gateway and alerts of deploy/."""
 
 import json
+import re
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx2
 import numpy as np
+import psutil
 import pytest
 import yaml
 from kubernetes_validate import validate
 
 from dicoms import dicom
 from generated import encoded, fundus, tiff, volume
+from maculens.api.admission import Ticket
+from maculens.errors import Overloaded
 from processes import eventually, free_port, listening, serving
 
 JPEG = encoded(fundus(spot=(0.4, 0.5)), "JPEG")
@@ -64,9 +69,10 @@ def test_the_log_is_json_with_an_audit_line_and_nothing_of_the_patient(models, c
         assert f'stage="{stage}"' in metrics
 
 
-def test_sigterm_finishes_the_request_in_hand(models):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_finishes_the_request_in_hand(models, workers):
     with (
-        serving(port := free_port(), "--models", models) as server,
+        serving(port := free_port(), "--models", models, "--workers", workers) as server,
         client_of(port) as http,
         ThreadPoolExecutor() as pool,
     ):
@@ -93,6 +99,94 @@ def test_a_slow_or_vanished_client_holds_no_worker(models):
         eventually(lambda: metric(http, 'maculens_problems_total{code="client_gone"}'))
         assert metric(http, 'maculens_stage_seconds_count{stage="trunk"}') < 2000
         assert metric(http, "maculens_queue_bytes") == 0
+
+
+def test_idle_and_half_sent_connections_are_closed(models):
+    starts = [
+        b"",
+        b"POST /v1/analyze HTTP/1.1\r\nHo",
+        b"POST /v1/analyze HTTP/1.1\r\nContent-Length: 9\r\n\r\nx",
+    ]
+    with serving(port := free_port(), "--models", models, MACULENS_IDLE_SECONDS="0.2"):
+        for start in starts:
+            with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
+                connection.sendall(start)
+                assert connection.makefile("rb").read()[:12] in (b"", b"HTTP/1.1 408")
+
+
+def test_large_stalled_uploads_leave_room_for_a_small_one(make_client):
+    client = make_client(max_queue_mb=1)
+    with ExitStack() as stack:
+        first, second = (
+            stack.enter_context(Ticket(client.app.state.service.workers)) for _ in "12"
+        )
+        first.hold(5_000_000)
+        with suppress(Overloaded):
+            while True:
+                second.hold(100)
+        second.hold(-100)  # it stalls just short of being refused
+        assert client.post("/v1/analyze", content=JPEG).status_code == 200
+
+
+def test_workers_share_their_limits_and_metrics_and_one_that_dies_is_replaced(models):
+    def fresh(name):  # a new connection may reach either worker
+        with client_of(port) as http:
+            return metric(http, name)
+
+    answered = 'maculens_analyses_total{model="fundus",referred="true",status="ok"}'
+    arguments = ("--models", models, "--workers", 2)
+    with serving(port := free_port(), *arguments, MACULENS_MAX_QUEUE="1") as server:
+        eventually(lambda: fresh("maculens_workers") == 2)
+        url = f"http://127.0.0.1:{port}/v1/analyze"
+        assert {httpx2.post(url, content=JPEG).status_code for _ in range(12)} == {200}
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(httpx2.post, url, content=VOLUME, timeout=60)
+            eventually(lambda: fresh("maculens_queue_requests"))
+            assert {httpx2.post(url, content=JPEG).status_code for _ in range(4)} == {503}
+            assert long.result().status_code == 200
+        workers = [
+            each
+            for each in psutil.Process(server.pid).children()
+            if "spawn_main" in str(each.cmdline())
+        ]
+        workers[0].kill()
+        eventually(lambda: not workers[0].is_running() and fresh("maculens_workers") == 2)
+        assert {fresh(answered) for _ in range(6)} == {12}
+        workers = psutil.Process(server.pid).children()
+    eventually(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
+
+
+def test_the_service_writes_no_file_and_opens_no_connection(tmp_path):
+    """onnxruntime's telemetry would do both, from C++, so the system calls are watched."""
+    (home := tmp_path / "home").mkdir()
+    trace = [
+        program("strace"),
+        "-f",
+        "-qq",
+        "-o",
+        tmp_path / "calls",
+        "-e",
+        "trace=connect,mkdir,openat",
+    ]
+    command = [
+        *trace,
+        sys.executable,
+        "-B",
+        "-m",
+        "maculens",
+        "serve",
+        "--port",
+        port := free_port(),
+    ]
+    with listening(command, port, cwd=home, HOME=str(home), ORT_DISABLE_TELEMETRY="") as traced:
+        assert httpx2.post(
+            f"http://127.0.0.1:{port}/v1/analyze", content=JPEG, timeout=60
+        ).is_success
+        psutil.Process(traced.pid).children()[0].terminate()
+        traced.wait(60)
+    calls = (tmp_path / "calls").read_text()
+    assert ("trunk.onnx" in calls, [*home.iterdir()]) == (True, [])
+    assert re.findall(r".*(?:connect\(|mkdir\(|O_CREAT).*", calls) == []
 
 
 def test_the_gateway_loses_no_request_when_a_replica_is_killed(models, repository):
@@ -148,7 +242,9 @@ def test_the_alerts_fire_when_they_should(repository, arguments):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the validator's own imports
-@pytest.mark.parametrize("name", ["deployment", "service", "scaling"])
+@pytest.mark.parametrize(
+    "name", ["base/deployment", "base/service", "base/scaling", "watch/deployment"]
+)
 def test_the_manifests_follow_the_kubernetes_schemas(repository, name):
-    text = (repository / "deploy" / "kubernetes" / "base" / f"{name}.yaml").read_text()
+    text = (repository / "deploy" / "kubernetes" / f"{name}.yaml").read_text()
     assert all(validate(each, "1.31", strict=True) for each in yaml.safe_load_all(text))

@@ -1,6 +1,7 @@
 """The papers' recipes train, export and serve. They run small here, with no downloaded weights."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from maculens_training.model.inheritance import read_network
 from maculens_training.model.loop import fit
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import SHIPPED, read_recipe
-from maculens_training.stages import build_bundle
+from maculens_training.stages import export_stage
 
 SMALL = ["preprocessing={width=64, height=64}", "network.pretrained=false", "schedule.epochs=1"]
 
@@ -31,21 +32,20 @@ def cases_for(recipe, folder):
         labels = rng.integers(2, size=count)
         if recipe.vocabulary.exclusive:
             labels = np.eye(count)[index % count]
-        cases.append(
-            Case(folder / f"{index}.png", "train", str(index), "", "", np.float32(labels), {})
-        )
+        cases.append(Case(folder / f"{index}.png", "train", str(index), np.float32(labels)))
     return cases
 
 
 def served(recipe, folder, **options):
     cases = cases_for(recipe, folder)
-    build_bundle(fit(recipe, cases, folder / "checkpoint.pt", **options), None, cases, folder)
-    return Analyzer(folder)
+    return Analyzer(export_stage(fit(recipe, cases, folder, **options), None, "", cases))
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_shipped_recipe_and_its_teachers_can_be_read(path):
     recipe = read_recipe(path.stem)
+    undone = re.findall(r"(\w+) = false", path.read_text()) if "extends" in path.read_text() else []
+    assert undone == []
     assert all(read_recipe(name).vocabulary == recipe.vocabulary for name in recipe.teachers)
 
 
@@ -77,7 +77,9 @@ def test_the_oct_paper_drops_out_at_every_depth_and_repeats_itself(tmp_path):
     assert first == second
     assert (first.passes, first.lesions, read_levels(first.explanation).size) == (40, {}, (64, 64))
     assert np.ptp(first.classes["amd"].interval) > 0
-    tuned = read_network(tmp_path).head  # normal is the fifth class now, and was the third
+    tuned = read_network(
+        next(tmp_path.glob("export-*"))
+    ).head  # normal is the fifth class now, and was the third
     assert np.allclose(
         tuned.output.weight[4].detach(), earlier.head.output.weight[2].detach(), atol=1e-6
     )
@@ -86,7 +88,7 @@ def test_the_oct_paper_drops_out_at_every_depth_and_repeats_itself(tmp_path):
 def test_compare_scores_each_fold_and_another_source(tmp_path):
     table = write_table(tmp_path, 60)
     for name in ("fc", "max"):
-        recipe = RECIPE.replace('"toy"', f'"{name}"')
+        recipe = RECIPE.replace('"toy"', f'"{name}"').replace("context = 8", "")
         design = f'[network]\ndiagnosis = "{name}"\nclass_maps = false'
         (tmp_path / f"{name}.toml").write_text(recipe.replace("[network]", design))
     arguments = [
@@ -114,10 +116,10 @@ def test_merged_lesions_count_as_their_highest(tmp_path):
     assert set(score(network, cases, recipe.merged_lesions)) == {"others", "drusen map"}
 
 
-def test_the_summary_has_means_deviations_and_a_t_test(tmp_path):
+def test_the_summary_has_means_deviations_and_a_paired_t_test(tmp_path):
     def folds(*aucs):
         return [{"held out": {"amd": {"auc": auc, "roc": [auc] * 101}}} for auc in aucs]
 
-    means, tests = report({"a": folds(0.7, 0.8, 0.9), "b": folds(0.4, 0.5, 0.6)}, tmp_path)
+    means, tests = report({"a": folds(0.7, 0.8, 0.9), "b": folds(0.4, 0.6, 0.5)}, tmp_path)
     assert means.rows == [["held out", "amd", "0.800 ± 0.100", "0.500 ± 0.100"]]
-    assert tests.rows == [["held out", "amd", "0.021"]]  # t = 3.674 with 4 degrees of freedom
+    assert tests.rows == [["held out", "amd", "0.035"]]  # t = 5.196 with 2 degrees of freedom

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -5,8 +7,7 @@ from zennit.composites import SpecialFirstLayerMapComposite
 from zennit.rules import Norm, Pass, ZBox, ZPlus
 
 from maculens_training.export.relevance import Decomposition, Relevance, trace
-from maculens_training.model.network import Network
-from maculens_training.recipes.schema import read_recipe
+from maculens_training.model.inheritance import read_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # torch.export's own internals
 
@@ -33,10 +34,12 @@ def test_a_relu_network_agrees_with_zennit_and_conserves_relevance():
     assert float(relevance.sum()) == pytest.approx(float(ours.output.sum()), rel=1e-4)
 
 
+@pytest.mark.parametrize(("name", "channels"), [("fundus", 3), ("oct", 1)])
 @torch.no_grad()
-def test_the_shipped_architecture_conserves_relevance():
+def test_the_shipped_networks_conserve_relevance(name, channels):
     torch.manual_seed(0)
-    pixels = torch.randint(256, (1, 64, 96, 1), dtype=torch.uint8)
-    heat = Relevance(Network(read_recipe("oct")).eval(), pixels)(pixels, torch.eye(6)[:1])
+    network, pixels = read_network(Path(name)), torch.randint(256, (1, 64, 96, channels)).byte()
+    target = torch.eye(len(network.recipe.vocabulary.classes))[:1]
+    heat = Relevance(network, pixels)(pixels, target)
     assert (heat.shape, float(heat.sum())) == ((64, 96), pytest.approx(1, abs=1e-3))
     assert heat.min() >= 0

@@ -1,8 +1,11 @@
 """Results as DICOM and FHIR."""
 
 import io
+import json
+import re
 
 import numpy as np
+import pypdfium2
 import pytest
 from fhir.resources.R4B.bundle import Bundle
 from highdicom import sr
@@ -12,9 +15,11 @@ from pydicom import dcmread
 
 from dicoms import NAME, STUDY, dicom, tool
 from generated import encoded, fundus, volume
-from maculens.documents.identity import to_bytes
+from handmade import label, manifest_of
+from maculens.bundle.manifest import Manifest
 from maculens.documents.secondary_capture import secondary_capture
-from maculens.imaging.decoding import open_source
+from maculens.documents.study_files import study_files
+from maculens.visits import Visits
 
 SICK = fundus(spot=(0.31, 0.69))
 SOURCES = {
@@ -32,13 +37,18 @@ def report(client, data):
 
 
 def capture(analyzer, data):
-    return to_bytes(secondary_capture(analyzer.analyze(data), open_source(data)))
+    return secondary_capture(visit_of(analyzer, data).images[0]).data
+
+
+def visit_of(analyzer, *files):
+    visits = Visits(analyzer, pictures=True)
+    return visits.read([*map(visits.file, files)])
 
 
 def validation_errors(data, folder):
     (folder / "result.dcm").write_bytes(data)
     said = tool("dciodvfy", folder / "result.dcm", check=False).stderr.decode(errors="replace")
-    assert "Comprehensive3DSR" in said or "SCImage" in said
+    assert re.search("Comprehensive3DSR|SCImage|EncapsulatedPDF", said)
     return [line for line in said.splitlines() if "Error" in line]
 
 
@@ -64,6 +74,81 @@ def test_the_report_holds_coded_findings(client, analyzer):
     expected = analyzer.analyze(data).classes["amd"].probability
     assert groups["amd"].get_measurements()[0].value == pytest.approx(100 * expected)
     assert groups["amd"].finding_sites[0].laterality.meaning == "Left"
+
+
+def test_a_studys_files_are_valid(analyzer, tmp_path):
+    visit = visit_of(analyzer, *SOURCES.values(), SOURCES["photograph"][:-99])
+    files = study_files(visit, [image.header for image in visit.images], final=True)
+    assert [validation_errors(file.data, tmp_path) for file in files] == [[]] * 4
+    assert len({dcmread(io.BytesIO(file.data)).SeriesNumber for file in files}) == 4
+
+
+@pytest.mark.parametrize(("kind", "found"), [("photograph", 1), ("no_laterality", 0)])
+def test_a_query_for_a_finding_matches_only_an_eye_that_has_it(client, kind, found):
+    content = sr.srread(io.BytesIO(report(client, SOURCES[kind]))).content
+    amd = sr.CodedConcept("amd", "99MACULENS", "Shown")
+    assert len(content.get_image_measurement_groups(finding_type=amd)) == found
+
+
+def test_format_1_bundles_lose_their_two_wrong_codes():
+    def coded(value):
+        return label(code={"scheme": "SCT", "value": value})
+
+    words = {
+        "exclusive": False,
+        "classes": {"dr": coded("4855003")},
+        "lesions": {"drusen": coded("247154004")},
+    }
+    findings = Manifest.model_validate_json(
+        json.dumps(manifest_of("fundus", vocabulary=words))
+    ).vocabulary.findings
+    assert (findings["dr"].code, findings["drusen"].code.value) == (None, "247153005")
+
+
+def study(client, accept, **about):
+    files = [("left", encoded(SICK)), ("right", encoded(fundus())), ("right", b"text")]
+    reply = client.post("/v1/analyze/study", files=files, data=about, headers={"accept": accept})
+    assert reply.headers["content-type"] == accept
+    return reply
+
+
+def pages(reply):
+    with pypdfium2.PdfDocument(reply.content) as document:
+        return [" ".join(page.get_textpage().get_text_range().split()) for page in document]
+
+
+def test_every_document_says_the_same_sentence(client, tmp_path):
+    sentence = study(client, "application/json").json()["referral"]["sentence"]
+    assert sentence.startswith("Left eye: shown (probability")
+    assert sentence in pages(study(client, "application/pdf"))[0]
+    bundle = Bundle.model_validate(study(client, "application/fhir+json").json())
+    assert bundle.entry[0].resource.conclusion.startswith(f"Refer. {sentence}")
+    structured = study(client, "application/dicom")
+    assert sentence.encode() in structured.content
+    assert validation_errors(structured.content, tmp_path) == []
+    assert structured.headers["content-disposition"].startswith("attachment")
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("Łódź Ωμέγα Иванов", "Łódź Ωμέγα Иванов"),
+        ("山田 Taro", "?? Taro"),
+        ("<b>Ada</b> &amp;", "<b>Ada</b> &amp;"),
+    ],
+)
+def test_the_first_page_stands_alone_and_prints_any_name(client, name, printed):
+    first = pages(study(client, "application/pdf", patient_name=name, date="2026-01-31"))[0]
+    for words in (
+        printed,
+        "2026-01-31",
+        "Right eye: retake",
+        "Left eye: refer",
+        "Not read",
+        "fundus 1.0.0",
+        "research use",
+    ):
+        assert words in first
 
 
 def test_an_ungradable_image_is_reported_as_such(client):
@@ -104,7 +189,7 @@ def test_the_overlay_shows_text_and_the_map(analyzer):
     assert (pixels[:100] > 200).all(2).sum() > 1000
     cyan = pixels[..., 2] - pixels[..., 0] > 40
     assert not cyan[:600, :512].any()
-    assert cyan[:700, 512:].sum() > 500
+    assert cyan[:800, 512:].sum() > 500
 
 
 def test_a_plain_jpeg_gets_no_dicom_report(client):
@@ -125,7 +210,10 @@ def test_the_fhir_bundle_is_valid_and_names_the_patient(client, kind):
     made = bundle.entry[0].resource
     assert (made.status, made.subject.identifier.value) == ("preliminary", "P-4711")
     assert made.subject.identifier.assigner.display == "Klinik Süd"
+    assert made.subject.identifier.system == "urn:maculens:issuer:Klinik%20S%C3%BCd"
     assert made.basedOn[0].identifier.value == "A-0815"
+    assert (str(made.effectiveDateTime), len(made.identifier)) == ("2026-01-02", 1)
+    assert made.imagingStudy[0].identifier.value == f"urn:oid:{STUDY}"
     assert {r.reference for r in made.result} <= {entry.fullUrl for entry in bundle.entry}
 
 

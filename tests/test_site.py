@@ -16,8 +16,9 @@ from maculens import Analyzer
 from maculens.cli import app
 from maculens.datasets.sheets import Row, Sheet
 from maculens.errors import LabelError, OutputError, TrainingError
-from maculens.validation.recalibration import calibrate_bundle
+from maculens.validation.site import calibrate_bundle, evaluate_bundle
 from maculens_training.data.adaptation import with_new_findings
+from maculens_training.data.index import Tables
 from maculens_training.model.inheritance import read_network
 from maculens_training.recipes.schema import read_recipe
 from maculens_training.stages import train_bundle
@@ -56,6 +57,19 @@ def test_calibrate_writes_a_new_bundle_without_torch(models, folders, tmp_path):
     assert new.model.sha256 != old.model.sha256
 
 
+def test_a_table_with_no_split_is_scored_whole_unless_the_model_was_fitted_on_it(
+    models, folders, tmp_path, capsys
+):
+    assert (
+        evaluate_bundle(models / "oct", folders, None, tmp_path / "a").sources["all"].images == 30
+    )
+    assert "Scoring 30 of the 30 rows" in capsys.readouterr().err
+    calibrate_bundle(models / "oct", folders, tmp_path / "new", None, {}, report=tmp_path / "a")
+    assert (
+        evaluate_bundle(tmp_path / "new", folders, None, tmp_path / "b").sources["all"].images == 6
+    )
+
+
 @pytest.mark.parametrize("out", [".", "oct", "oct/inside"])
 def test_calibrate_writes_over_no_bundle(models, folders, out):
     with pytest.raises(OutputError):
@@ -75,18 +89,22 @@ def test_a_site_trains_its_own_classes_from_a_shipped_bundle(folders, tmp_path):
     arguments += [f"--set={change}" for change in changes]
     assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
     analysis = Analyzer(tmp_path / "oct").analyze(encoded(b_scan(99)))
-    assert (list(analysis.classes), analysis.lesions) == (["normal", "epiretinal_membrane"], {})
+    assert (list(analysis.classes), analysis.lesions) == (
+        ["normal", "other", "epiretinal_membrane"],
+        {},
+    )
     assert {"amd", "cnv"} < set(analysis.not_assessed)
     own, shipped = (read_network(path).trunk.backbone for path in (tmp_path / "oct", Path("oct")))
     assert np.allclose(own.conv_stem.weight.detach(), shipped.conv_stem.weight.detach(), atol=1e-3)
     manifest = json.loads((tmp_path / "oct" / "manifest.json").read_text())
     assert "octid" in manifest["sources"]
+    assert manifest["training"]["maps"] == read_network(Path("oct")).recipe.maps.model_dump()
     assert (tmp_path / "split.csv").read_text().count(",train") == 18
 
 
 def test_a_bundle_of_the_other_modality_is_no_start(folders, tmp_path):
     with pytest.raises(TrainingError, match="does not read oct"):
-        train_bundle(read_recipe("oct-site"), folders, tmp_path, start_from=Path("fundus"))
+        train_bundle(read_recipe("oct-site"), Tables(folders), tmp_path, start_from=Path("fundus"))
 
 
 def sheet_of(*rows):
@@ -99,10 +117,8 @@ def test_a_slip_of_the_pen_is_no_new_class():
 
 
 def test_a_further_column_is_learned_only_when_it_is_named(capsys):
-    sheet = sheet_of({"amd": "1", "glaucoma": "no", "atrophy": "yes", "smoker": "yes"})
-    vocabulary = with_new_findings(
-        read_recipe("fundus"), sheet, ["Glaucoma"], ["atrophy"]
-    ).vocabulary
-    assert (list(vocabulary.classes)[-1], list(vocabulary.lesions)[-1]) == ("glaucoma", "atrophy")
+    sheet = sheet_of({"amd": "1", "naevus": "no", "atrophy": "yes", "smoker": "yes"})
+    vocabulary = with_new_findings(read_recipe("fundus"), sheet, ["Naevus"], ["atrophy"]).vocabulary
+    assert (list(vocabulary.classes)[-1], list(vocabulary.lesions)[-1]) == ("naevus", "atrophy")
     assert "atrophy" not in vocabulary.not_assessed
     assert "Not learned: smoker." in capsys.readouterr().err

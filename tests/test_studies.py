@@ -1,125 +1,161 @@
 """Push and pull against a stand-in PACS that can misbehave. tests/orthanc has a real one."""
 
-import io
-import json
 import logging
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import ssl
+import tracemalloc
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from pydicom import dcmread
+import trustme
+from pydicom import config
 
+from archives import archive
 from dicoms import STUDY, dataset, dicom, related, saved
-from generated import b_scan, fundus
+from generated import fundus, volume
+from maculens.api.admission import Ticket
 
 SICK, WELL = np.asarray(fundus(spot=(0.31, 0.69))), np.asarray(fundus())
-PICTURES = {"sick": SICK, "well": WELL, "dark": WELL // 8, "scan": b_scan(), "foreign": ~WELL}
-
-
-class StandIn(BaseHTTPRequestHandler):
-    def do_GET(self):
-        held = self.server.held
-        if self.path.endswith("/metadata"):
-            listed = [
-                made.group_dataset(8).to_json_dict() | made.group_dataset(0x20).to_json_dict()
-                for made in held
-            ]
-            return self.reply(json.dumps(listed).encode(), "application/dicom+json")
-        made = next(made for made in held if self.path.endswith(made.SOPInstanceUID))
-        return self.reply(saved(made), "application/dicom")  # bare, as some servers send it
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        boundary = b"\r\n--" + self.headers.get_boundary().encode()
-        parts = [part.partition(b"\r\n\r\n")[2] for part in body.split(boundary)]
-        results = [dcmread(io.BytesIO(part)) for part in parts if part]
-        items = [{"00081155": {"vr": "UI", "Value": [r.SOPInstanceUID]}} for r in results]
-        receipt = {"00081199": {"vr": "SQ", "Value": items[: self.server.confirms]}}
-        self.reply(json.dumps(receipt).encode(), "application/dicom+json")
-
-    def reply(self, body, content_type):
-        self.server.calls.append(self.headers["authorization"])
-        status = self.server.statuses.pop(0) if self.server.statuses else 200
-        if status == "silence":
-            return self.rfile.read(1)  # returns when the client gives up
-        self.send_response(status)
-        self.send_header("content-type", content_type)
-        self.send_header("location", "/elsewhere")
-        self.end_headers()
-        return self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def pacs():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.held, server.calls, server.statuses, server.confirms = [], [], [], None
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def connect(make_client, pacs):
-    url = f"http://127.0.0.1:{pacs.server_port}/dicom-web"
-    return lambda **changes: make_client(**{"pacs_url": url, "pacs_attempts": 1, **changes})
+    return lambda **changes: make_client(**{"pacs_url": pacs.url, "pacs_attempts": 1, **changes})
 
 
-def pull(client):
-    return client.post(f"/v1/studies/{STUDY}/analyze")
+def pull(client, **query):
+    return client.post(f"/v1/studies/{STUDY}/analyze", params=query)
 
 
+def eyes(left=WELL):
+    return [dataset(left, ImageLaterality="L"), dataset(WELL, ImageLaterality="R")]
+
+
+@pytest.mark.parametrize("maker", [None, "aws"])
 @pytest.mark.parametrize(
-    ("images", "left", "right", "reasons"),
-    [
-        ("well:L well:R", "normal", "normal", []),
-        ("well:L sick:L well:R", "amd", "normal", ["disease"]),
-        ("dark:L well:L", "normal", "not_imaged", []),
-        ("dark:L well:R", "ungradable", "normal", ["ungradable"]),
-        ("dark:L scan:L", "normal", "not_imaged", ["ungradable"]),
-        ("well:L sick:", "normal", "not_imaged", ["disease"]),
-        ("well: dark:", "not_imaged", "not_imaged", ["ungradable"]),
-        ("well:L foreign:R", "normal", "not_imaged", []),
-        ("foreign:R", "not_imaged", "not_imaged", ["unsupported"]),
-    ],
+    ("left", "action"), [(WELL, "none"), (SICK, "refer"), (WELL // 8, "retake")]
 )
-def test_a_study_is_answered_for_each_eye(connect, pacs, images, left, right, reasons):
-    pairs = [image.split(":") for image in images.split()]
-    pacs.held = [dataset(PICTURES[kind], ImageLaterality=side) for kind, side in pairs]
+def test_a_study_is_answered_for_each_eye(connect, pacs, maker, left, action):
+    pacs.held, pacs.maker = [dataset(WELL), *eyes(left)], maker
     study = pull(connect()).json()
-    eyes = [
-        eye["diagnosis"]["label"] if eye["diagnosis"] else eye["status"]
-        for eye in study["eyes"].values()
+    assert [study["eyes"][side]["referral"]["action"] for side in "LR"] == [action, "none"]
+    assert (study["referral"]["action"], len(study["instances"])) == (action, 3)
+
+
+def test_a_pull_can_expect_one_eye(connect, pacs):
+    pacs.held = eyes()[1:]
+    actions = [
+        pull(connect(), **query).json()["referral"]["action"] for query in ({}, {"eyes": "R"})
     ]
-    assert (eyes, study["referral"]["reasons"]) == ([left, right], reasons)
-    assert study["referral"]["required"] is bool(reasons)
+    assert actions == ["retake", "none"]
+
+
+def test_a_row_without_its_class_is_fetched_and_read(connect, pacs):
+    pacs.held, pacs.lists = eyes(SICK), lambda row: row | {"00080016": {"vr": "UI"}}
+    assert pull(connect()).json()["referral"]["action"] == "refer"
+
+
+def test_another_instance_than_was_asked_for_fails_the_pull(connect, pacs):
+    pacs.held = eyes(SICK)
+    pacs.gives = lambda _: saved(pacs.held[1])
+    assert "another instance" in pull(connect()).json()["detail"]
+
+
+def test_a_pull_holds_little_more_than_one_volume(connect, pacs):
+    pacs.held = [dataset(volume("." * 100).repeat(8, 1).repeat(8, 2)) for _ in range(2)]
+    client, files = connect(), {made.SOPInstanceUID: saved(made) for made in pacs.held}
+    pacs.gives = lambda made: files[made.SOPInstanceUID]
+    pull(client)  # what is imported on first use
+    tracemalloc.start()
+    assert pull(client).status_code == 200
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * max(map(len, files.values()))
+
+
+def test_pulled_bytes_count_in_admission(connect, pacs):
+    pacs.held, client = [dataset(volume("." * 40))], connect(max_queue_mb=0.1)
+    with Ticket(client.app.state.service.workers) as larger_upload:
+        larger_upload.hold(10**6)
+        assert pull(client).json()["code"] == "overloaded"
+    assert pull(client).status_code == 200
+
+
+@pytest.mark.parametrize("maker", [None, "azure", "google"])
+def test_a_stored_study_has_one_report_and_a_picture_for_each_finding(connect, pacs, maker):
+    pacs.held, pacs.maker = eyes(SICK), maker
+    first, again = (pull(connect(), store=True).json()["stored"] for _ in range(2))
+    assert first == again == [made.SOPInstanceUID for made in pacs.held[2:]]
+    assert [made.SeriesDescription for made in pacs.held[2:]] == [
+        "Maculens image findings, left eye (research use)",
+        "Maculens patient report, PDF (research use)",
+        "Maculens patient report, structured (research use)",
+    ]
+
+
+@pytest.mark.parametrize("change", [{"PatientID": "P-0815"}, {"PixelData": WELL[::-1].tobytes()}])
+def test_a_corrected_study_gets_a_new_report_that_names_the_old(connect, pacs, change):
+    pacs.held, pacs.maker = eyes(), "azure"
+    old = pull(connect(), store=True).json()["stored"][-1]
+    for made in pacs.held[:2]:
+        made.update(change)
+    assert pull(connect(), store=True).json()["stored"][-1] != old
+    assert old in str(pacs.held[-1].PredecessorDocumentsSequence[0])
+
+
+def test_a_token_file_is_read_at_each_use(connect, pacs, tmp_path):
+    pacs.held = eyes()[:1]
+    (tmp_path / "token").write_text("old\n")
+    client = connect(pacs_token_file=tmp_path / "token")
+    pull(client)
+    (tmp_path / "token").write_text("new\n")
+    pull(client)
+    assert pacs.calls == ["Bearer old"] * 2 + ["Bearer new"] * 2
+
+
+def test_a_busy_pacs_is_passed_on_with_its_time(connect, pacs):
+    pacs.statuses = [429]
+    reply = pull(connect(pacs_attempts=3))
+    assert (reply.status_code, reply.json()["code"], reply.headers["retry-after"]) == (
+        503,
+        "pacs_busy",
+        "77",
+    )
+
+
+def test_a_private_authority_is_trusted_only_when_it_is_named(make_client, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with archive(tls) as pacs:
+        pacs.held = eyes()
+        assert "MACULENS_PACS_CA" in pull(make_client(pacs_url=pacs.url)).json()["detail"]
+        assert pull(make_client(pacs_url=pacs.url, pacs_ca=tmp_path / "ca.pem")).status_code == 200
 
 
 def test_a_study_with_a_damaged_instance_is_not_cleared(connect, pacs):
     pacs.held = [dataset(WELL, ImageLaterality="L"), dataset(SICK, PixelData=b"cut.")]
     study = pull(connect()).json()
-    assert [instance["outcome"] for instance in study["instances"]] == ["analysed", "failed"]
+    assert sorted(instance["outcome"] for instance in study["instances"]) == ["analysed", "failed"]
     assert study["referral"]["required"]
 
 
 @pytest.mark.parametrize(
     ("statuses", "status", "code"),
     [
-        ([404], 404, "study_not_found"),
+        ([404, 404], 404, "study_not_found"),
         ([401], 502, "pacs_failed"),
         ([302], 502, "pacs_failed"),
         ([200, 404], 502, "pacs_failed"),
+        ([206], 502, "pacs_failed"),
         (["silence"], 504, "pacs_timeout"),
+        (["drip"], 504, "pacs_timeout"),
     ],
 )
 def test_a_fault_of_the_pacs_is_named(connect, pacs, statuses, status, code):
     pacs.held, pacs.statuses = [dataset(WELL)], statuses[:]
-    response = pull(connect(pacs_timeout=0.3 if "silence" in statuses else 30))
+    response = pull(connect(pacs_timeout=0.1 if status == 504 else 30))
     assert (response.status_code, response.json()["code"], len(pacs.calls)) == (
         status,
         code,
@@ -144,7 +180,7 @@ def test_no_receipt_until_the_pacs_confirms_every_result(connect, pacs):
 @pytest.mark.parametrize(
     ("kinds", "status", "counts", "stores"),
     [
-        ("good skipped own", 200, {"00081199": 3}, 1),
+        ("good unread own", 200, {"00081199": 3}, 2),
         ("cut good", 202, {"00081199": 1, "00081198": 1}, 1),
         ("cut text", 409, {"00081198": 1, "0008119A": 1}, 0),
     ],
@@ -152,13 +188,15 @@ def test_no_receipt_until_the_pacs_confirms_every_result(connect, pacs):
 def test_the_receipt_lists_each_instance(connect, pacs, kinds, status, counts, stores):
     files = {
         "good": dicom(SICK),
-        "skipped": dicom(PICTURES["foreign"]),
+        "unread": dicom(np.stack([WELL, WELL])),
         "own": dicom(SICK, Manufacturer="Maculens"),
         "cut": dicom(SICK)[:-999],
         "text": b"text",
     }
     response = connect().post("/dicom-web/studies", **related(*map(files.get, kinds.split())))
-    listed = {tag: len(sequence["Value"]) for tag, sequence in response.json().items()}
+    receipt = response.json()
+    assert receipt.pop("00081190")["Value"] == [f"{pacs.url}/studies/{STUDY}"]
+    listed = {tag: len(sequence["Value"]) for tag, sequence in receipt.items()}
     assert (response.status_code, listed, len(pacs.calls)) == (status, counts, stores)
 
 
@@ -183,9 +221,13 @@ def test_without_a_pacs_nothing_is_acknowledged(client):
 def test_no_patient_data_reaches_logs_metrics_or_errors(connect, caplog):
     caplog.set_level(logging.INFO)
     client = connect()
-    odd = dicom(
-        SICK, PatientID="P-4711" * 20, PatientBirthDate="P-4711", SpecificCharacterSet="ISO_IR 192"
-    )
+    with config.disable_value_validation():
+        odd = dicom(
+            SICK,
+            PatientID="P-4711" * 20,
+            PatientBirthDate="P-4711",
+            SpecificCharacterSet="ISO_IR 192",
+        )
     replies = [
         client.post("/dicom-web/studies", **related(odd, odd[:-999])),
         client.post("/v1/analyze", files={"file": ("P-4711.dcm", odd[:-999])}),

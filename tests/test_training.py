@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,25 +15,29 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
-from generated import RECIPE, encoded, fundus, write_table
+from generated import RECIPE, b_scan, encoded, fundus, write_table
 from maculens import Analyzer
 from maculens.cli import app
-from maculens.datasets.cases import in_split
+from maculens.datasets import artefacts
+from maculens.datasets.cases import Case, in_split
 from maculens.datasets.labels import read_cases
 from maculens.documents.maps import read_levels
-from maculens.errors import TrainingError
-from maculens.imaging.preparation import prepare
+from maculens.errors import LabelError, OutOfTime, TrainingError
+from maculens_training import stages
+from maculens_training.data.anomalies import with_anomaly
 from maculens_training.data.augmentation import augment
-from maculens_training.data.batches import Batches
+from maculens_training.data.batches import Batches, chances_of
 from maculens_training.data.crops import cut_crops, transplant
+from maculens_training.data.index import Tables
+from maculens_training.data.targets import with_assumptions, with_soft_labels
 from maculens_training.export.bundle import check_agreement
-from maculens_training.model import loop
+from maculens_training.model import checkpoints, loop
 from maculens_training.model.distillation import tiled_cells
 from maculens_training.model.inheritance import read_network
 from maculens_training.model.loss import image_loss
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import Recipe, read_recipe
-from maculens_training.stages import build_bundle, train_bundle
+from maculens_training.stages import export_stage, train_bundle
 from processes import free_port
 
 
@@ -99,45 +104,166 @@ def test_the_graphs_name_no_source_file(run):
 
 def test_a_network_that_differs_from_its_graphs_is_caught(run, cases):
     recipe = recipe_with()
-    pixels = prepare(cases[0].picture(), recipe.preprocessing).pixels
+    pixels = cases[0].prepared(recipe.preprocessing)
     with pytest.raises(TrainingError, match="disagree"):
         check_agreement(Network(recipe).eval(), None, Analyzer(run).bundles["toy"], [pixels])
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(cases, tmp_path, monkeypatch):
-    recipe = recipe_with(schedule={"epochs": 2})
-    whole = loop.fit(recipe, cases[:16], tmp_path / "whole.pt")
-    original = Batches.__getitem__
+class After:
+    """A deadline that passes once it has been asked this often."""
 
-    def interrupted(self, step):
+    def __init__(self, times):
+        self.times = times
+
+    @property
+    def passed(self):
+        self.times -= 1
+        return self.times < 0
+
+    check = artefacts.Deadline.check
+
+
+def test_a_run_that_is_stopped_or_killed_resumes_to_the_same_weights(cases, tmp_path, monkeypatch):
+    recipe, original = recipe_with(schedule={"epochs": 3}), Batches.__getitem__
+    whole = loop.fit(recipe, cases[:16], tmp_path / "whole").network
+    with pytest.raises(OutOfTime):
+        loop.fit(recipe, cases[:16], tmp_path, deadline=After(0))
+
+    def killed(self, step):
         if step == 3:
             raise KeyboardInterrupt
         return original(self, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Batches, "__getitem__", interrupted)
+        patch.setattr(Batches, "__getitem__", killed)
+        patch.setattr(loop, "SAVE_EVERY", 0)
         with pytest.raises(KeyboardInterrupt):
-            loop.fit(recipe, cases[:16], tmp_path / "cut.pt")
-    assert torch.load(tmp_path / "cut.pt")["step"] == 2
-    resumed = loop.fit(recipe, cases[:16], tmp_path / "cut.pt")
+            loop.fit(recipe, cases[:16], tmp_path)
+    assert torch.load(next(tmp_path.glob("*.unfinished")))["step"] == 3  # within an epoch
+    resumed = loop.fit(recipe, cases[:16], tmp_path).network
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
 
 
-def test_a_checkpoint_of_another_recipe_is_refused(run, cases, tmp_path):
-    checkpoint = tmp_path / "checkpoint.pt"
-    shutil.copy(run / "checkpoint.pt", checkpoint)
-    with pytest.raises(TrainingError, match="another recipe"):
-        loop.fit(recipe_with(schedule={"epochs": 3}), cases, checkpoint)
+def test_work_on_many_items_goes_on_where_it_stopped(tmp_path):
+    def work(item):
+        return {"square": item**2, "run": run}
+
+    run = 1
+    with pytest.raises(OutOfTime):
+        artefacts.tabulate(tmp_path / "a.npz", range(9), work, "", After(3))
+    run = 2
+    table = artefacts.tabulate(tmp_path / "a.npz", range(9), work, "")
+    assert (table["square"][-1], table["run"].tolist()) == (64, [1] * 4 + [2] * 5)
+
+
+def test_all_that_shapes_the_weights_is_in_a_runs_name(cases):
+    recipe, (one, two) = recipe_with(), (Network(recipe_with()) for _ in range(2))
+    flipped = [replace(case, labels=1 - case.labels) for case in cases]
+    swapped = [replace(cases[0], digest="another"), *cases[1:]]
+    runs = [
+        (recipe, cases, [None]),
+        (recipe, flipped, [None]),
+        (recipe, swapped, [None]),
+        (recipe_with(schedule={"epochs": 3}), cases, [None]),
+        (recipe, cases, [one]),
+        (recipe, cases, [two]),
+        (recipe, cases, [None, one]),
+    ]
+    assert len({checkpoints.run_name(*each) for each in runs}) == len(runs)
+    assert checkpoints.run_name(recipe_with(version="2"), cases, [None]) == checkpoints.run_name(
+        *runs[0]
+    )
+
+
+def test_a_copied_cache_stands_in_for_the_labels_and_only_what_changed_is_redone(
+    run, tmp_path, monkeypatch
+):
+    for name in ("cache", "stages"):
+        shutil.copytree(run / name, tmp_path / name)
+    before = {path.name for path in (tmp_path / "stages").iterdir()}
+    kinds = {"index", "fit", "gate", "export", "predict", "control", "calibrate", "report"}
+    assert {name.partition("-")[0] for name in before} == kinds
+    monkeypatch.setattr(Case, "opened", None)  # no original is read
+    monkeypatch.setattr(stages.Bundle, "sample", None)  # and no prediction is made again
+    train_bundle(
+        recipe_with(calibration={"disease_cleared": 0.2}), Tables(tmp_path / "cache"), tmp_path
+    )
+    after = {path.name for path in (tmp_path / "stages").iterdir()}
+    assert {name.partition("-")[0] for name in after - before} == {"calibrate", "report"}
+    with pytest.raises(LabelError, match="another recipe's input"):
+        train_bundle(recipe_with(preprocessing={"width": 32}), Tables(tmp_path / "cache"), tmp_path)
+
+
+def test_minutes_stop_the_command_cleanly(run, table, tmp_path):
+    arguments = ["train", str(run / "recipe.toml"), f"--labels={table}", f"--out={tmp_path}"]
+    ended = CliRunner().invoke(app, [*arguments, "--minutes=0"], catch_exceptions=False)
+    assert (ended.exit_code, "same command" in ended.stdout) == (0, True)
+
+
+def test_each_sources_validation_figures_appear_during_a_run(cases, tmp_path, capsys):
+    named = [replace(case, cells={"source": "ab"[n // 2 % 2]}) for n, case in enumerate(cases[:16])]
+    loop.fit(recipe_with(schedule={"epochs": 1}), cases[:16], tmp_path, validation=named)
+    assert re.search(r"a: amd \d.*\n.*b: amd \d", capsys.readouterr().out)
+
+
+def test_sampling_balances_sources_as_well_as_labels():
+    sources = ["large"] * 400 + ["small"] * 100
+    made = [Case(None, "", str(n), np.zeros(2), {"source": s}) for n, s in enumerate(sources)]
+    shares = [
+        chances_of(made, recipe_with(schedule={"balance": b}))[400:].sum() for b in (0, 0.5, 1)
+    ]
+    assert shares == pytest.approx([1 / 5, 1 / 3, 1 / 2])
+
+
+def test_a_teachers_stored_predictions_fill_only_the_blanks(run, cases, tmp_path):
+    recipe = recipe_with(soft_labels={"teacher": str(run / "toy"), "findings": ["drusen"]})
+    given = [
+        replace(case, labels=np.array([np.nan, np.nan if n else 0.25]))
+        for n, case in enumerate(cases)
+    ]
+    labels = np.array(
+        [c.labels for c in with_soft_labels(given, recipe, tmp_path, artefacts.NO_DEADLINE)]
+    )
+    assert (labels[0, 1], np.isnan(labels[:, 0]).all(), len([*tmp_path.glob("teach-*")])) == (
+        0.25,
+        True,
+        1,
+    )
+    assert np.mean((labels[1:, 1] > 0.5) == [case.labels[0] for case in cases[1:]]) > 0.9
+
+
+def test_a_new_disease_takes_a_column_and_a_recipe(table, tmp_path):
+    rows = table.read_text().replace("amd", "naevus", 1)
+    (own := table.with_name("naevus.csv")).write_text(rows)
+    (tmp_path / "r.toml").write_text(
+        RECIPE
+        + 'classes.naevus = { display = "Naevus", definition = "A spot.", priority = "routine" }'
+    )
+    bundle = train_bundle(
+        read_recipe(str(tmp_path / "r.toml"), ["gate=false"]), Tables(own), tmp_path
+    )
+    analysis = Analyzer(bundle).analyze(encoded(fundus(900, spot=(0.35, 0.65))))
+    assert (analysis.diagnosis.label, analysis.referral.sentence[:6]) == ("naevus", "Naevus")
+
+
+def test_a_drawn_disease_changes_the_retina_and_leaves_a_blank_scan_alone():
+    scan = np.asarray(b_scan(size=(384, 320)))[..., None]
+    changes = [
+        np.abs(with_anomaly(scan, np.random.default_rng(n)) - scan.astype(int)) > 40
+        for n in range(9)
+    ]
+    assert all(0.001 < change.mean() < 0.2 for change in changes)
+    assert with_anomaly(scan * 0, np.random.default_rng(0)) is None
 
 
 def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):
     teacher = read_network(run / "checkpoint.pt")
     blank = [replace(case, labels=case.labels * np.nan, masks={}) for case in cases]
     student = loop.fit(
-        recipe_with(schedule={"blends": 0.2}), blank, tmp_path / "c.pt", teachers=[teacher] * 2
-    )
+        recipe_with(schedule={"blends": 0.2}), blank, tmp_path, teachers=[teacher] * 2
+    ).network
     steps = recipe_with().preprocessing
-    pixels = torch.tensor(np.array([prepare(case.picture(), steps).pixels for case in cases]))
+    pixels = torch.tensor(np.array([case.prepared(steps).pixels for case in cases]))
     said = student(student.normaliser(pixels))[0][:, 0] > 0
     assert np.mean(said.numpy() == [case.labels[0] for case in cases]) > 0.9
 
@@ -145,9 +271,9 @@ def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):
 def test_a_recipe_trains_its_teachers_first_and_names_them(table, tmp_path):
     (tmp_path / "big.toml").write_text(RECIPE.replace("test_convnext", "test_convnext2"))
     recipe = recipe_with(teachers=[str(tmp_path / "big.toml")] * 2, gate=None, crops=None)
-    card = (train_bundle(recipe, table, tmp_path) / "README.md").read_text()
+    card = (train_bundle(recipe, Tables(table), tmp_path) / "README.md").read_text()
     assert "the same images: `test_convnext2`." in card
-    assert read_network(tmp_path / "big.pt").recipe.network.trunk == "test_convnext2"
+    assert len([*tmp_path.glob("stages/fit-*.pt")]) == 2
 
 
 def test_a_composite_gains_the_lesion_and_its_name():
@@ -172,11 +298,12 @@ def test_a_max_network_without_dropout_diagnoses_by_its_lesion(cases, tmp_path):
         "class_maps": False,
         "top_k": 1,
         "dropout": 0,
+        "context": 0,
         "trunk": "test_resnet",
     }
     recipe = recipe_with(network=design, schedule={"epochs": 1}, gate=None)
-    build_bundle(loop.fit(recipe, cases[:16], tmp_path / "c.pt"), None, cases[:4], tmp_path)
-    analysis = Analyzer(tmp_path).analyze(cases[0].image)
+    folder = export_stage(loop.fit(recipe, cases[:16], tmp_path), None, "", cases[:4])
+    analysis = Analyzer(folder).analyze(cases[0].image)
     assert analysis.classes["amd"].probability == analysis.lesions["drusen"].probability
     assert (analysis.passes, analysis.classes["amd"].map) == (1, None)
 
@@ -199,14 +326,15 @@ def test_assumptions_fill_only_blanks(cases):
         assumptions=[{"source_label": ".*drawn.*", "labels": {"amd": 0, "drusen": 0}}]
     )
     case = replace(cases[0], labels=np.array([1, np.nan], np.float32))
-    assert Batches([case], recipe)[0].labels[0].tolist() == [1, 0]
+    assert with_assumptions(case, recipe).labels.tolist() == [1, 0]
+    assert np.isnan(with_assumptions(case, recipe, certain_only=True).labels[1])
 
 
 def test_training_sees_the_pixels_that_the_service_sees(cases):
     still = {"rotation": 0, "zoom": 0, "stretch": 0, "shift": 0, "effects": {}}
     recipe = recipe_with(augmentation=still)
-    served = prepare(cases[1].picture(), recipe.preprocessing).pixels
-    for pixels in augment(Batches(cases[1:2], recipe)[0].pixels, recipe.augmentation)[0].numpy():
+    served = cases[1].prepared(recipe.preprocessing).pixels
+    for pixels in Batches(cases[1:2], recipe)[0].pixels.numpy():
         assert np.array_equal(pixels, served) or np.array_equal(pixels[:, ::-1], served)
 
 
@@ -216,9 +344,12 @@ def test_a_mask_moves_with_its_image_and_labels_each_crop():
     masks[:, 0, 30:44, 70:84] = True
     settings = recipe_with(augmentation={"rotation": 40, "shear": 0.1}).augmentation
     settings = settings.model_copy(update={"effects": {"bend": 1}})
-    pixels, moved = augment(masks[:, 0, ..., None].byte() * 255, settings, masks)
+    rng, levels = np.random.default_rng(0), masks.permute(0, 2, 3, 1).byte().numpy() * 255
+    pairs = [augment(each[..., :1].copy(), settings, rng, each) for each in levels]
+    pixels, moved = (torch.tensor(np.array(part)) for part in zip(*pairs, strict=True))
+    moved = moved.permute(0, 3, 1, 2) > 96
     assert not torch.equal(moved, masks)
-    assert torch.equal(moved[:, 0], pixels[..., 0] > 96.9)
+    assert torch.equal(moved[:, 0], pixels[..., 0] > 96)
     known = torch.tensor([[True, False]] * 4)
     crops, labels = cut_crops(moved[:, :1].float(), moved, known, 32, 25)
     areas = crops.sum((1, 2, 3))

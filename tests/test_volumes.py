@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from dicoms import dicom
+from dicoms import both_eyes, dicom
 from generated import tiff, volume
 
 
@@ -10,7 +10,13 @@ from generated import tiff, volume
     ("slices", "label", "reasons"),
     [
         ("............", "normal", []),
-        ("...x.....x..", "normal", []),
+        ("......x.....", "amd", ["uncertain"]),
+        ("...x.....x..", "amd", ["uncertain"]),
+        ("x..........x", "amd", ["uncertain"]),
+        (".x...x...x..", "amd", ["disease"]),
+        ("x.x.x.x.x.x.", "amd", ["disease"]),
+        ("__....x.....", "amd", ["uncertain", "ungradable"]),
+        ("___________.", None, ["ungradable"]),
         (".....xx.....", "amd", ["disease"]),
         ("..........xx", "amd", ["disease"]),
         (".....x_x....", "amd", ["disease"]),
@@ -41,6 +47,20 @@ def test_each_frame_is_reported_and_the_maps_name_theirs(analyzer):
     assert analysis.deciding_frames == [7, 8]
     cnv = analysis.lesions["cnv"].map
     assert (cnv.frame in (7, 8), cnv.peak, analysis.referral.priority) == (True, (20, 28), "urgent")
+
+
+def test_a_lone_slice_is_named_and_is_never_urgent(analyzer):
+    analysis = analyzer.analyze(dicom(volume("...x.....x..")))
+    assert (analysis.referral.action, analysis.referral.priority) == ("review", "undetermined")
+    assert (analysis.deciding_frames, analysis.diagnosis.uncertain) == ([4, 10], True)
+    assert analysis.referral.sentence.endswith("It shows on B-scans 4, 10 only.")
+    assert not analysis.classes["normal"].present
+
+
+def test_frames_of_both_eyes_name_no_one_eye(analyzer):
+    analysis = analyzer.analyze(both_eyes("...", ".x."))
+    assert (analysis.laterality, analysis.referral.required) == (None, True)
+    assert "".join(frame.laterality for frame in analysis.frames) == "LLLRRR"
 
 
 def test_tiff_and_dicom_volumes_agree(analyzer):

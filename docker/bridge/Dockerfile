@@ -4,7 +4,7 @@ FROM debian:bookworm-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends orthanc orthanc-dicomweb \
     && rm -rf /var/lib/apt/lists/*
-COPY orthanc.json route.lua /etc/bridge/
+COPY orthanc.json /etc/bridge/
 # The package chooses this user's number.
 # hadolint ignore=DL3066
 USER orthanc

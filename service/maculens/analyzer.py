@@ -1,31 +1,45 @@
-"""One file's way through Maculens: decode, route, read each frame, decide, render."""
+"""One file's way through Maculens: decode, recognise, prepare, infer, decide, render."""
 
 import hashlib
 import os
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, get_args
 
 from pydantic import ValidationError
 
-from maculens.analysis.decisions import diagnose, merge_referrals, refer, refer_unread
-from maculens.analysis.frames import FrameReading, Stage, read_frame
+from maculens.analysis.answer import answer, unanswered
+from maculens.analysis.frames import judge, refused
 from maculens.analysis.results import Analysis, ModelIdentity, Options, SourceImage
-from maculens.analysis.routing import apparent_modality
-from maculens.analysis.volume import Volume
-from maculens.bundle.model import Bundle, open_bundles
+from maculens.analysis.volume import Slice, Volume
+from maculens.bundle.folders import open_bundles
+from maculens.bundle.model import Bundle
 from maculens.bundle.runtime import Device, Runtime
 from maculens.bundle.vocabulary import Vocabulary
-from maculens.documents.maps import render_preview
-from maculens.documents.rendering import render
+from maculens.documents.maps import Canvas, render_preview
+from maculens.documents.rendering import add_maps
 from maculens.errors import InvalidOption, describe
+from maculens.imaging import photograph
 from maculens.imaging.decoding import open_source
-from maculens.imaging.source import Limits, Picture, Source
-from maculens.parallel import Crew
+from maculens.imaging.header import Modality
+from maculens.imaging.preparation import prepare
+from maculens.imaging.recognition import recognise
+from maculens.imaging.source import Limits, Picture, Refusal, Source
+from maculens.parallel import Budget, OrderedPool
 
-PREVIEW_SIDE = 2048
-_KINDS = {"fundus": "a colour fundus photograph", "oct": "a greyscale OCT B-scan"}
+PREVIEW_SIDE, FRAME_PREVIEW_SIDE = 2048, 640
+NO_MODEL = "no_model"
+KINDS = {"fundus": "a colour fundus photograph", "oct": "an OCT B-scan"}
+Stage = Callable[[str], AbstractContextManager[object]]
+"""Wraps each named step of the work, to time it or to stop it."""
+Canvases = dict[int, Canvas]
+"""Small copies of the frames that a document shows, by their numbers."""
+
+
+class Admission(Protocol):
+    def taking(self, amount: int) -> AbstractContextManager[None]: ...
 
 
 class Analyzer:
@@ -38,15 +52,26 @@ class Analyzer:
         device: Device = "auto",
         threads: int | None = None,
         limits: Limits | None = None,
-        batching: bool = False,
+        frame_threads: int = 0,
     ) -> None:
-        self._runtime = Runtime(device, threads, batching=batching)
-        self.bundles = open_bundles(Path(models) if models else None, self._runtime)
+        self._runtime = Runtime(device, threads)
+        self.bundles = open_bundles(models, self._runtime)
         self.limits = limits or Limits()
         on_gpu = any(bundle.device == "cuda" for bundle in self.bundles.values())
         self.callers = self._runtime.threads * (2 if on_gpu else 1)
         """How many threads keep the cores busy: one that waits for a GPU leaves its core idle."""
-        self._frame_crew = Crew(self.callers, "frames")
+        self._frame_pool = OrderedPool(max(self.callers, frame_threads), "frames")
+        self.memory: Admission = Budget(self.limits.decoding_bytes)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A warning for each modality that no bundle here reads."""
+        return [
+            f"No model reads {modality} images, so they will go unread and clear nobody. "
+            f"Add '{modality}' to --models, after a comma, for the shipped one."
+            for modality in get_args(Modality)
+            if not self.default_bundle(modality)
+        ]
 
     def analyze(self, image: bytes | str | os.PathLike[str], **options: Any) -> Analysis:
         """Analyse a file or its bytes. The options are the query parameters of /v1/analyze."""
@@ -54,48 +79,71 @@ class Analyzer:
         data = image if isinstance(image, bytes) else Path(image).read_bytes()
         return self.read(open_source(data, self.limits), asked)
 
-    def read(self, source: Source, asked: Options, stage: Stage = nullcontext) -> Analysis:
+    def read(
+        self,
+        source: Source,
+        asked: Options,
+        stage: Stage = nullcontext,
+        canvases: Canvases | None = None,
+    ) -> Analysis:
         """Analyse an opened file, with options that have been checked."""
-        with self._runtime.reading():
-            return self._read(source, asked, stage)
+        if asked.laterality and set(source.header.sides) - {None, asked.laterality}:
+            raise InvalidOption("laterality: it contradicts the file's own. Leave it out.")
+        if exclusion := source.header.exclusion:
+            detail = f"This is not {' or '.join(KINDS.values())} of the macula. {exclusion.reason}"
+            refusal = Refusal("dicom_tags", "unsupported", detail)
+            return unanswered(refusal, _identity(source, source, asked))
+        with self.memory.taking(source.memory(self._frame_pool.ahead + 2)), self._runtime.busy():
+            return self._read(source, asked, stage, canvases)
 
-    def _read(self, source: Source, asked: Options, stage: Stage) -> Analysis:
-        if source.laterality and asked.laterality not in (None, source.laterality):
-            raise InvalidOption("laterality: it contradicts the DICOM tag. Leave it out.")
-        if source.unsupported:
-            detail = f"This is not {' or '.join(_KINDS.values())}. {source.unsupported}"
-            return _unsupported("dicom_tags", detail, _identity(source, source, asked))
+    def _read(
+        self, source: Source, asked: Options, stage: Stage, canvases: Canvases | None
+    ) -> Analysis:
         pictures = source.frames()
         with stage("decode"):
             first = next(pictures)
+            modality, tidied = recognise(first)
+        if source.count > 1 and source.header.modality == "oct":
+            modality = "oct"  # a black first frame says nothing
         known = _identity(source, first, asked)
         known["preview"] = render_preview(first, PREVIEW_SIDE) if asked.preview else None
-        modality = apparent_modality(first.image)
+        if canvases is not None:
+            canvases[1] = Canvas(first)
         bundle = self.bundles[asked.model] if asked.model else self.default_bundle(modality)
-        for wanted in (source.modality, asked.modality, bundle and bundle.manifest.modality):
-            if wanted and wanted not in ("auto", modality):
-                detail = f"The picture is not {_KINDS[wanted]}, as the request or its tags say."
-                return _unsupported("modality", detail, known)
-        if bundle is None:
-            detail = f"The picture could only be {_KINDS[modality]}, and no model here reads those."
-            return _unsupported("modality", detail, known)
-        if modality == "fundus" and source.count > 1:
-            detail = "The file holds several colour pictures. Send each in a file of its own."
-            return _unsupported("several_photographs", detail, known)
+        if refusal := _mismatch(source, modality, bundle, asked):
+            return unanswered(refusal, known)
+        assert bundle
         if asked.explain and not bundle.explains:
             raise InvalidOption("explain: this model has no relevance graph. Use its maps.")
 
-        def read_one(numbered: tuple[int, Picture]) -> FrameReading:
-            with self._runtime.reading():
-                return read_frame(*numbered, bundle, asked, stage)
+        def read_one(numbered: tuple[int, Picture]) -> tuple[Slice, str | None]:
+            number, picture = numbered
+            wanted = asked.preview and source.count > 1
+            with self._runtime.busy():
+                piece = _read_frame(
+                    number, picture, tidied if number == 1 else None, bundle, asked, stage
+                )
+            return piece, render_preview(picture, FRAME_PREVIEW_SIDE) if wanted else None
 
-        frames = enumerate(chain([first], pictures), 1)
-        readings = (
-            self._frame_crew.map(read_one, frames) if source.count > 1 else map(read_one, frames)
-        )
-        volume = Volume(readings, source.count, bundle.manifest.vocabulary, previews=asked.preview)
+        volume = Volume(source.count, bundle.manifest.vocabulary)
+        each = self._frame_pool.map if source.count > 1 else map
+        for piece, preview in each(read_one, enumerate(chain([first], pictures), 1)):
+            volume.add(piece)
+            if volume.frames:
+                volume.frames[-1].preview = preview
+        if len(sides := source.header.sides) > 1:
+            for frame, side in zip(volume.frames, sides, strict=False):
+                frame.laterality = side
         with stage("render"):
-            return _conclude(volume, bundle, asked, known)
+            conclusion = volume.conclusion()
+            if canvases is not None:
+                shown = {p.number: p.picture for p in conclusion.evidence.values()}
+                canvases |= {n: Canvas(picture) for n, picture in shown.items() if n > 1}
+            known["frames"] = volume.frames or None
+            known["model"] = bundle_identity(bundle)
+            if conclusion.verdict.findings:
+                known["explanation"] = add_maps(conclusion, bundle, asked, volume=source.count > 1)
+            return answer(conclusion, bundle.manifest, source.header, known)
 
     def default_bundle(self, modality: str) -> Bundle | None:
         """The bundle that is named after the modality, else the first of that modality."""
@@ -118,54 +166,58 @@ class Analyzer:
         return asked
 
 
+def bundle_identity(bundle: Bundle) -> ModelIdentity:
+    manifest = bundle.manifest
+    return ModelIdentity(name=manifest.name, version=manifest.version, sha256=bundle.sha256)
+
+
+def _mismatch(
+    source: Source, modality: Modality, bundle: Bundle | None, asked: Options
+) -> Refusal | None:
+    # Some converters file a photograph under the tomography class, so that tag is not held to.
+    tagged = source.header.modality if source.header.modality == "fundus" else None
+    for wanted in (tagged, asked.modality, bundle and bundle.manifest.modality):
+        if wanted and wanted not in ("auto", modality):
+            detail = f"The picture is not {KINDS[wanted]}, as the request or its tags say."
+            return Refusal("modality", "unsupported", detail)
+    if bundle is None:
+        detail = f"The picture could only be {KINDS[modality]}, and no model here reads those."
+        return Refusal(NO_MODEL, "unsupported", detail)
+    return photograph.SEVERAL if modality == "fundus" and source.count > 1 else None
+
+
+def _read_frame(
+    number: int,
+    picture: Picture,
+    tidied: Picture | None,
+    bundle: Bundle,
+    asked: Options,
+    stage: Stage,
+) -> Slice:
+    with stage("prepare"):
+        tidied = tidied or recognise(picture)[1]
+        if tidied.refusal:
+            return Slice(number, refused(tidied.refusal), picture)
+        prepared = prepare(tidied, bundle.manifest.preprocessing)
+    with stage("trunk"):
+        encoded = bundle.encode(prepared)
+    with stage("head"):
+        samples = bundle.sample(encoded, asked.passes or 0)
+        return Slice(
+            number, judge(samples, bundle.manifest, asked), picture, prepared, samples.maps
+        )
+
+
 def _identity(source: Source, size: Source | Picture, asked: Options) -> dict[str, Any]:
-    uid = source.header and source.header.get("SOPInstanceUID")
+    digest = hashlib.sha256()
+    for part in source.parts:
+        digest.update(part)
     return {
-        "laterality": source.laterality or asked.laterality,
+        "laterality": source.header.laterality or asked.laterality,
         "source": SourceImage(
-            sha256=hashlib.sha256(source.data).hexdigest(),
+            sha256=digest.hexdigest(),
             width=size.width,
             height=size.height,
-            sop_instance_uid=str(uid) if uid else None,
+            sop_instance_uid=source.header.instance_uid or None,
         ),
     }
-
-
-def _unsupported(cause: str, detail: str, known: dict[str, Any]) -> Analysis:
-    referral = refer_unread("unsupported")
-    return Analysis(status="unsupported", cause=cause, detail=detail, referral=referral, **known)
-
-
-def _conclude(volume: Volume, bundle: Bundle, asked: Options, known: dict[str, Any]) -> Analysis:
-    manifest, vocabulary, count = bundle.manifest, bundle.manifest.vocabulary, len(volume.frames)
-    failed = volume.refusal()
-    known["model"] = ModelIdentity(
-        name=manifest.name, version=manifest.version, sha256=bundle.sha256
-    )
-    if failed and failed.status == "unsupported":
-        return _unsupported(failed.cause, failed.detail, known)
-    single = "photograph" if manifest.modality == "fundus" else "b_scan"
-    known |= {"modality": manifest.modality, "scope": "volume" if count > 1 else single}
-    known["frames"] = volume.frames if count > 1 else None
-    unread = [refer_unread("ungradable")] if volume.incomplete else []
-    if failed:
-        return Analysis(
-            status="ungradable",
-            cause=failed.cause,
-            detail=failed.detail,
-            referral=unread[0],
-            **known,
-        )
-    findings, explanation = render(volume, bundle, asked)
-    return Analysis(
-        status="ok",
-        passes=next(iter(volume.evidence.values())).passes,
-        diagnosis=diagnose(findings, vocabulary),
-        classes={name: findings[name] for name in vocabulary.classes},
-        lesions={name: findings[name] for name in vocabulary.lesions},
-        not_assessed=list(vocabulary.not_assessed),
-        referral=merge_referrals([refer(findings, vocabulary), *unread]),
-        explanation=explanation,
-        deciding_frames=volume.deciding if count > 1 else None,
-        **known,
-    )

@@ -1,24 +1,20 @@
-"""Request ids, and the log: one JSON object on each line, with nothing of the patient in it."""
+"""The log: one JSON object on each line, with nothing of the patient in it."""
 
 import json
 import logging
-import re
-import uuid
+import traceback
+import warnings
 from contextvars import ContextVar
 from datetime import UTC, datetime
-
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from maculens.analysis.results import Analysis
 
 logger = logging.getLogger("maculens")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
-_HEADER = b"x-request-id"
-_PLAIN_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"json": {"()": "maculens.api.audit.JsonLines"}},
+    "formatters": {"json": {"()": "maculens.audit.JsonLines"}},
     "handlers": {
         "stderr": {"class": "logging.StreamHandler", "formatter": "json"},
         "nowhere": {"class": "logging.NullHandler"},
@@ -43,14 +39,14 @@ class JsonLines(logging.Formatter):
         return json.dumps({name: value for name, value in line.items() if value is not None})
 
 
-def record_analysis(analysis: Analysis, seconds: float) -> None:
+def record_analysis(analysis: Analysis, seconds: float | None = None) -> None:
     fields = {
         "image_sha256": analysis.source.sha256,
         "model": analysis.model and analysis.model.model_dump(),
         "status": analysis.status,
         "cause": analysis.cause,
         "referred": analysis.referral.required,
-        "seconds": round(seconds, 4),
+        "seconds": seconds and round(seconds, 4),
     }
     logger.info("analysis", extra={"fields": fields})
 
@@ -59,22 +55,12 @@ def record_problem(code: str, status: int) -> None:
     logger.info("problem", extra={"fields": {"code": code, "status": status}})
 
 
-def with_request_ids(app: ASGIApp) -> ASGIApp:
-    """Take the caller's X-Request-ID, or make one, for the log, the reply and the PACS."""
+def record_unexpected(error: Exception) -> None:
+    """A library's message may quote the file, so only the type and the place are logged."""
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("Unexpected %s\n%s", type(error).__name__, place)
 
-    async def identified(scope: Scope, receive: Receive, send: Send) -> None:
-        offered = dict(scope.get("headers", ())).get(_HEADER, b"")
-        own = offered if _PLAIN_ID.fullmatch(offered) else uuid.uuid4().hex.encode()
 
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (_HEADER, own)]
-            await send(message)
-
-        token = request_id.set(own.decode() if scope["type"] == "http" else None)
-        try:
-            await app(scope, receive, send_with_id)
-        finally:
-            request_id.reset(token)
-
-    return identified
+def keep_warnings_quiet() -> None:
+    """For our own commands. A decoder's warning may quote the file."""
+    warnings.filterwarnings("ignore", module=r"(pydicom|pynetdicom|PIL)\b")

@@ -1,19 +1,22 @@
-"""Push, pull and the C-STORE bridge, against a real Orthanc. test_in_namespace.py runs these."""
+"""Push, pull, the watcher and the bridge, against Orthanc. test_in_namespace.py runs these."""
 
 import json
+import re
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import numpy as np
 import pytest
-from pydicom import dcmread
+from pydicom import dcmread, uid
 
-from dicoms import NAME, STUDY, dicom, related, tool
+from dicoms import NAME, STUDY, dataset, dicom, item, related, saved, tool
 from generated import fundus, volume
 from processes import eventually, listening, serving
 
 ORTHANC, SECRET = "/usr/sbin/Orthanc", "secret"
+SETTLE = 2
 SICK = np.asarray(fundus(spot=(0.31, 0.69)))
 IMAGES = [
     dicom(SICK, ImageLaterality="L"),
@@ -21,7 +24,7 @@ IMAGES = [
     dicom(SICK // 8, ImageLaterality="R"),
     dicom(SICK, ImageType=["ORIGINAL", "PRIMARY", "", "FA"]),
 ]
-RESULTS = 5  # a report and an overlay for two images, and a report for the ungradable one
+RESULTS = 3  # the PDF, the structured report, and a picture of the one image with a finding
 
 
 @pytest.fixture(autouse=True)
@@ -134,37 +137,110 @@ def test_a_pacs_killed_midway_loses_and_doubles_nothing(service, start_orthanc, 
         assert len(results(orthanc)) == 2 * len(images)
 
 
-def test_the_bridge_carries_c_store_in_and_results_out(
-    start_service, orthanc, repository, tmp_path
-):
-    archive = tmp_path / "archive"
-    archive.mkdir()
-    for index, image in enumerate(IMAGES):
-        (tmp_path / f"{index}.dcm").write_bytes(image)
-    tool("storescp", "--version")
-    bridge = listening(
-        [ORTHANC, repository / "docker" / "bridge" / "orthanc.json"],
-        4242,
-        BRIDGE_STORAGE=str(tmp_path / "bridge"),
-        BRIDGE_SECRET=SECRET,
-        BRIDGE_MACULENS_URL="http://127.0.0.1:8000",
-        BRIDGE_PAUSE="0.5",
-        ARCHIVE_AET="ARCHIVE",
-        ARCHIVE_HOST="127.0.0.1",
-        ARCHIVE_PORT="11112",
-    )
-    with bridge, listening(["storescp", "-od", archive, "11112"], 11112):
-        # The service is down when the camera sends, so the bridge has to try again.
-        tool(
-            "storescu", "--required", "-aec", "MACULENS", "127.0.0.1", 4242, *tmp_path.glob("*.dcm")
+def morning(folder):
+    """Twenty studies. Every fifth patient is ill, and the seventh has a damaged file."""
+    well, eyelid = np.asarray(fundus()), item(CodeValue="80243003")
+    for number in range(20):
+        tags = {"StudyInstanceUID": f"1.2.3.{number}", "PatientID": f"P{number}"}
+        photographs = [dataset(well, ImageLaterality=side, Modality="OP", **tags) for side in "RRL"]
+        left = dataset(well if number % 5 else SICK, ImageLaterality="L", Modality="OP", **tags)
+        if number == 7:
+            left.PixelData = left.PixelData[:1000]
+        pdf = dataset(
+            well, SOPClassUID=uid.EncapsulatedPDFStorage, EncapsulatedDocument=b"%PDF", **tags
         )
-        with start_service():
-            eventually(lambda: len(list(archive.iterdir())) == RESULTS)
-            eventually(
-                lambda: all(j["State"] == "Success" for j in orthanc.get("/jobs?expand").json())
-            )
-    stored = {
-        (str(d.PatientName), d.StudyInstanceUID, d.Manufacturer)
-        for d in map(dcmread, archive.iterdir())
+        del pdf.PixelData
+        outer = dataset(~well, AnatomicRegionSequence=eyelid, Modality="OP", **tags)
+        scan = dataset(volume("." * 12), ImageLaterality="R", Modality="OPT", **tags)
+        (folder / str(number)).mkdir()
+        for index, made in enumerate([*photographs, left, pdf, outer, scan]):
+            (folder / str(number) / f"{index}.dcm").write_bytes(saved(made))
+
+
+def test_a_morning_ends_with_one_current_report_for_each_study(models, repository, tmp_path):
+    (archive := tmp_path / "archive").mkdir()
+    morning(tmp_path)
+    tool("storescp", "--version")
+
+    def bridge(secret=SECRET):
+        variables = {"BRIDGE_STORAGE": str(tmp_path / "bridge"), "BRIDGE_SECRET": secret}
+        return listening(
+            [ORTHANC, repository / "docker" / "bridge" / "orthanc.json"], 4242, **variables
+        )
+
+    def watcher():
+        command = [
+            sys.executable,
+            "-m",
+            "maculens",
+            "watch",
+            "--models",
+            models,
+            "--settle",
+            SETTLE,
+        ]
+        return listening(
+            [*command, "--metrics-port", 8000],
+            8000,
+            MACULENS_PACS_URL="http://127.0.0.1:8042/dicom-web",
+            MACULENS_PACS_USERNAME="maculens",
+            MACULENS_PACS_PASSWORD=SECRET,
+            MACULENS_ARCHIVE_AET="ARCHIVE",
+            MACULENS_ARCHIVE_HOST="127.0.0.1",
+            MACULENS_ARCHIVE_PORT="11112",
+        )
+
+    def receiver():
+        return listening(["storescp", "--fork", "-od", archive, 11112], 11112)
+
+    def arrive(numbers):
+        files = [path for n in numbers for path in (tmp_path / str(n)).iterdir()]
+        tool(
+            "storescu", "--required", "-aec", "MACULENS", "127.0.0.1", 4242, *files, TCP_NODELAY="1"
+        )
+
+    def metric(name):
+        lines = httpx2.get("http://127.0.0.1:8000/metrics").text.splitlines()
+        return sum(
+            float(line.split()[-1]) for line in lines if line.startswith(f"maculens_watch_{name}")
+        )
+
+    def fails_again():
+        before = metric("failures_total")
+        eventually(lambda: metric("failures_total") > before)
+
+    with bridge(), receiver(), watcher():  # each is killed at the end, in the middle of the work
+        arrive(range(8))
+        eventually(lambda: any(archive.glob("SR*")))
+    with watcher():
+        fails_again()  # nothing is up
+        with bridge("another"):
+            arrive(range(8, 12))
+            fails_again()
+        with bridge():
+            arrive(range(12, 16))
+            eventually(lambda: metric("waiting_studies") >= 8)
+            fails_again()  # the archive is still down
+            assert metric("oldest_waiting_seconds") > 0
+            with receiver():
+                eventually(lambda: len([*archive.glob("SR*")]) >= 16)
+                arrive(range(16, 20))
+                eventually(
+                    lambda: len([*archive.glob("SR*")]) >= 20 and not metric("waiting_studies")
+                )
+    reports = [*map(dcmread, archive.glob("SR*"))]
+    replaced = " ".join(
+        str(report.get("PredecessorDocumentsSequence", [""])[0]) for report in reports
+    )
+    current = [report for report in reports if report.SOPInstanceUID not in replaced]
+    said = sorted(
+        (int(r.PatientID[1:]), re.search(rb"(Refer|Retake|No referral)\. ", saved(r))[1])
+        for r in current
+    )
+    assert said == [
+        (n, b"Retake" if n == 7 else b"No referral" if n % 5 else b"Refer") for n in range(20)
+    ]
+    assert {(str(d.PatientName), d.Manufacturer) for d in map(dcmread, archive.iterdir())} == {
+        (NAME, "Maculens")
     }
-    assert stored == {(NAME, STUDY, "Maculens")}
+    assert len([*archive.glob("PDF*")]) == len(reports)

@@ -1,120 +1,147 @@
-"""The decision table: from the passes' probabilities to findings, a diagnosis and a referral."""
+"""The decision table: from the passes' probabilities to findings, a diagnosis and grades.
 
-from typing import get_args
+The rules work on arrays whose last axis is the findings, so that calibration runs this same code
+over thousands of stored images at once.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maculens.analysis.results import Diagnosis, Finding, Reason, Referral
+from maculens.analysis import wording
+from maculens.analysis.results import Diagnosis, Finding, Grade
 from maculens.bundle.manifest import Manifest
 from maculens.bundle.sampling import Scores
-from maculens.bundle.vocabulary import NORMAL, OTHER, Priority, Vocabulary
+from maculens.bundle.vocabulary import NORMAL, OTHER, Vocabulary
 
-NORMAL_DISPLAY = "None of the assessed findings in this image"
-OTHER_DISPLAY = "An abnormality that this model does not name"
-PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-
-
-def median_probabilities(probabilities: Scores, manifest: Manifest) -> Scores:
-    """Rounded as they are reported, so that a reader who redoes a comparison agrees with it."""
-    medians: Scores = np.median(probabilities[..., : manifest.sampling.passes, :], axis=-2).round(4)
-    return medians
+Flags = NDArray[np.bool_]
+Findings = dict[str, Finding]
 
 
-def present_findings(medians: Scores, manifest: Manifest) -> NDArray[np.bool_]:
-    """For medians whose last axis is the findings."""
+class Spread(NamedTuple):
+    """Rounded as it is reported, so that a reader who redoes a comparison agrees with it."""
+
+    low: Scores
+    median: Scores
+    high: Scores
+
+
+class Decisions(NamedTuple):
+    present: Flags
+    confidence: Scores
+    threshold: Scores
+    uncertain: Flags
+
+
+def spread_of(probabilities: Scores, manifest: Manifest) -> Spread:
+    """The calibrated passes' median, and the ends at which the bundle takes its confidence."""
+    sampling = manifest.sampling
+    shares = (sampling.caution, 0.5, 1 - sampling.caution)
+    return Spread(*_quantiles(probabilities[..., : sampling.passes, :], shares))
+
+
+def decide(spread: Spread, manifest: Manifest) -> Decisions:
     vocabulary = manifest.vocabulary
-    present = medians >= np.array([manifest.thresholds[n].cutoff for n in vocabulary.findings])
-    if rivals := vocabulary.rivals:
-        present[..., :rivals] = np.eye(rivals, dtype=bool)[medians[..., :rivals].argmax(-1)]
-    return present
+    stored = [manifest.thresholds[name] for name in vocabulary.findings]
+    cutoffs, if_present, if_absent = np.array([(t.cutoff, t.present, t.absent) for t in stored]).T
+    present = spread.median >= cutoffs
+    if count := vocabulary.exclusive_count:
+        present[..., :count] = np.eye(count, dtype=bool)[spread.median[..., :count].argmax(-1)]
+    confidence = np.where(present, spread.low, (1 - spread.high).round(4))
+    threshold: Scores = present * if_present + ~present * if_absent
+    return Decisions(present, confidence, threshold, confidence < threshold)
+
+
+def concerns(present: Flags, uncertain: Flags, vocabulary: Vocabulary) -> tuple[Flags, Flags]:
+    """The referable findings that are present, and the doubts that count. Either stops clearing."""
+    labels = vocabulary.findings
+    referable = np.array([label.referable for label in labels.values()])
+    diseases = referable & [name != NORMAL for name in labels]
+    grave = [name in vocabulary.classes or labels[name].priority == "urgent" for name in labels]
+    return present & diseases, uncertain & referable & (present | grave)
 
 
 def decide_findings(
     probabilities: Scores, manifest: Manifest, *, passes: int, histograms: bool = False
-) -> dict[str, Finding]:
+) -> Findings:
     """Decide on the calibrated passes, and describe the spread of the first `passes`."""
-    vocabulary = manifest.vocabulary
-    medians = median_probabilities(probabilities, manifest)
-    intervals = np.quantile(probabilities[:passes], (0.05, 0.95), axis=0).round(4).T.tolist()
-    presence = present_findings(medians, manifest)
+    vocabulary, spread = manifest.vocabulary, spread_of(probabilities, manifest)
+    intervals = _quantiles(probabilities[:passes], (0.05, 0.95)).T
+    columns = (spread.median, intervals, *decide(spread, manifest))
+    rows = zip(vocabulary.findings.items(), *(column.tolist() for column in columns), strict=True)
     findings = {}
-    for index, (name, label) in enumerate(vocabulary.findings.items()):
-        stored, probability = manifest.thresholds[name], float(medians[index])
-        present = bool(presence[index])
-        confidence = probability if present else round(1 - probability, 4)
-        threshold = stored.present if present else stored.absent
-        uncertain = confidence < threshold
+    for index, ((name, label), median, interval, present, confidence, limit, unsure) in enumerate(
+        rows
+    ):
         counts = np.histogram(probabilities[:passes, index], 20, (0, 1))[0] if histograms else None
         findings[name] = Finding(
             display=label.display,
-            probability=probability,
-            interval=intervals[index],
-            cutoff=None if index < vocabulary.rivals else stored.cutoff,
+            probability=median,
+            interval=interval,
+            cutoff=None if index < vocabulary.exclusive_count else manifest.thresholds[name].cutoff,
             present=present,
             confidence=confidence,
-            threshold=threshold,
-            uncertain=uncertain,
-            refer=uncertain or (present and name != NORMAL),
+            threshold=limit,
+            uncertain=unsure,
+            refer=label.referable and (unsure or (present and name != NORMAL)),
             histogram=None if counts is None else counts.tolist(),
         )
     return findings
 
 
-def leading_class(findings: dict[str, Finding], vocabulary: Vocabulary) -> str:
-    """The likeliest class, with a present one before an absent, and a named one before `other`."""
+def _quantiles(passes: Scores, shares: tuple[float, ...]) -> Scores:
+    """Over the last axis but one. `np.quantile` takes five times as long on one image."""
+    ordered = np.moveaxis(np.sort(passes, axis=-2), -2, 0)
+    place = np.array(shares) * (len(ordered) - 1)
+    below, above = ordered[np.floor(place).astype(int)], ordered[np.ceil(place).astype(int)]
+    return np.asarray(below + ((above - below).T * (place % 1)).T, np.float64).round(4)
 
-    def rank(name: str) -> tuple[bool, bool, float]:
+
+def leading_class(findings: Findings, vocabulary: Vocabulary) -> str:
+    """The likeliest class: present before absent, named before `other`, sure before possible."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, float]:
         finding = findings[name]
         named = finding.present and not vocabulary.classes[name].catch_all
-        return finding.present, named, finding.probability
+        return finding.present, named, named and not finding.uncertain, finding.probability
 
     return max(vocabulary.classes, key=rank)
 
 
-def diagnose(findings: dict[str, Finding], vocabulary: Vocabulary) -> Diagnosis:
+def diagnose(findings: Findings, vocabulary: Vocabulary) -> Diagnosis:
     name = leading_class(findings, vocabulary)
-    if not findings[name].present:
-        probability = round(1 - findings[name].probability, 4)
+    finding, label = findings[name], vocabulary.classes[name]
+    if name == NORMAL or not finding.present:
+        lesions = any(findings[lesion].present for lesion in vocabulary.lesions)
+        unsure = any(findings[each].uncertain for each in vocabulary.classes)
         return Diagnosis(
-            label=NORMAL, display=NORMAL_DISPLAY, probability=probability, supported_by=[]
+            label=NORMAL,
+            display=wording.NO_DISEASE_NAMED if lesions or unsure else wording.NOTHING_FOUND,
+            probability=finding.probability
+            if finding.present
+            else round(1 - finding.probability, 4),
+            uncertain=unsure,
+            supported_by=[],
         )
-    label = vocabulary.classes[name]
+    words, unsure = wording.name_of(name, findings, vocabulary), finding.uncertain
     return Diagnosis(
         label=OTHER if label.catch_all else name,
-        display=OTHER_DISPLAY if label.catch_all else label.display,
-        probability=findings[name].probability,
+        display=wording.possible(words) if unsure else words,
+        probability=finding.probability,
+        uncertain=unsure,
         supported_by=[sign for sign in label.signs if findings[sign].present],
     )
 
 
-def refer(findings: dict[str, Finding], vocabulary: Vocabulary) -> Referral:
-    labels = vocabulary.findings
-    diseases = [name for name, finding in findings.items() if finding.present and name != NORMAL]
-    reasons: list[Reason] = []
-    priorities = [labels[name].priority for name in diseases]
-    if diseases:
-        reasons.append("disease")
-    if any(findings[name].uncertain for name in vocabulary.classes):
-        reasons.append("uncertain")
-        priorities.append("undetermined")
-    return Referral(
-        required=bool(reasons),
-        priority=max(priorities, key=PRIORITIES.index, default="none"),
-        reasons=reasons,
-        findings=[name for name, finding in findings.items() if finding.refer] if reasons else [],
-    )
-
-
-def merge_referrals(referrals: list[Referral]) -> Referral:
-    reasons = [r for r in get_args(Reason) if any(r in referral.reasons for referral in referrals)]
-    return Referral(
-        required=bool(reasons),
-        priority=max((referral.priority for referral in referrals), key=PRIORITIES.index),
-        reasons=reasons,
-        findings=list(dict.fromkeys(name for referral in referrals for name in referral.findings)),
-    )
-
-
-def refer_unread(reason: Reason) -> Referral:
-    return Referral(required=True, priority="undetermined", reasons=[reason], findings=[])
+def grade(findings: Findings, vocabulary: Vocabulary) -> dict[str, Grade]:
+    """Each scale's highest step that is present."""
+    grades = {}
+    for name, scale in vocabulary.scales.items():
+        steps = [findings[step] for step in scale.steps]
+        value = max((n for n, step in enumerate(steps, 1) if step.present), default=0)
+        unsure = any(step.uncertain for step in steps[max(value - 1, 0) :])
+        grades[name] = Grade(
+            display=scale.display, value=value, name=scale.grades[value], uncertain=unsure
+        )
+    return grades

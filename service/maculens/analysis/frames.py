@@ -1,49 +1,68 @@
-"""One picture read by one bundle."""
+"""One picture, from a bundle's scores to its findings or its refusal."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from maculens.analysis.decisions import decide_findings
-from maculens.analysis.results import Finding, Options
-from maculens.bundle.manifest import Check
-from maculens.bundle.model import Bundle
+from maculens.analysis.decisions import Findings, decide_findings
+from maculens.analysis.referral import merged, refer, referral
+from maculens.analysis.results import Options, Referral
+from maculens.bundle.manifest import DISC_CENTRED, UNKNOWN_DISEASE, Check, Manifest
+from maculens.bundle.model import Samples
 from maculens.bundle.sampling import Scores, to_probabilities
-from maculens.imaging.preparation import Prepared, prepare
-from maculens.imaging.source import Picture
-
-Stage = Callable[[str], AbstractContextManager[object]]
-"""Wraps each named step of the work, to time it or to stop it."""
+from maculens.bundle.vocabulary import NORMAL
+from maculens.imaging.source import Refusal
 
 
 @dataclass(frozen=True)
-class FrameReading:
-    """Either a failed check, or findings with their maps still to be rendered."""
+class Verdict:
+    """A refusal, or findings. It has both where disease is plain in a poor picture."""
 
-    number: int
-    picture: Picture
-    prepared: Prepared
-    failed: Check | None = None
+    referral: Referral
+    refusal: Refusal | None = None
+    findings: Findings = field(default_factory=dict)
     passes: int = 0
-    findings: dict[str, Finding] = field(default_factory=dict)
-    maps: dict[str, Scores] = field(default_factory=dict)
+    off_macula: bool = False
 
 
-def read_frame(
-    number: int, picture: Picture, bundle: Bundle, asked: Options, stage: Stage
-) -> FrameReading:
-    manifest = bundle.manifest
-    with stage("prepare"):
-        prepared = prepare(picture, manifest.preprocessing)
-    with stage("trunk"):
-        encoded = bundle.encode(prepared.pixels)
-    with stage("head"):
-        if failed := bundle.failed_check(encoded):
-            return FrameReading(number, picture, prepared, failed)
-        samples = bundle.sample(encoded, asked.passes or 0)
-        passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
-        probabilities = to_probabilities(samples.logits, manifest)
-        findings = decide_findings(
-            probabilities, manifest, passes=passes, histograms=asked.histograms
-        )
-    return FrameReading(number, picture, prepared, None, passes, findings, samples.maps)
+def refer_unread(refusal: Refusal) -> Referral:
+    return referral("refer" if refusal.refer else "retake", refusal.detail, [refusal.status])
+
+
+def refused(refusal: Refusal) -> Verdict:
+    return Verdict(refer_unread(refusal), refusal)
+
+
+def judge(samples: Samples, manifest: Manifest, asked: Options) -> Verdict:
+    raised = raised_checks(samples.gate_scores, manifest)
+    refusal = next(
+        (Refusal(c.cause, c.status, c.detail, c.refer) for c in raised if c.status != "ok"), None
+    )
+    noted = {check.cause for check in raised if check.status == "ok"}
+    may_show_disease = manifest.plain_disease and not any(c.status == "unsupported" for c in raised)
+    if refusal and not may_show_disease:
+        return refused(refusal)
+    passes = min(asked.passes or manifest.sampling.passes, len(samples.logits))
+    probabilities = to_probabilities(samples.logits, manifest)
+    if UNKNOWN_DISEASE in noted:
+        probabilities = _as_unknown(probabilities, manifest)
+    findings = decide_findings(probabilities, manifest, passes=passes, histograms=asked.histograms)
+    answer = refer(findings, manifest.vocabulary)
+    if refusal:
+        plain = manifest.plain_disease.items()
+        if not any(findings[n].present and findings[n].confidence >= least for n, least in plain):
+            return refused(refusal)
+        answer = merged([answer, refer_unread(refusal)])
+    return Verdict(answer, refusal, findings, passes, DISC_CENTRED in noted)
+
+
+def raised_checks(scores: Scores, manifest: Manifest) -> list[Check]:
+    """Those over their limits, the furthest first."""
+    excess = [(score - c.limit, c) for score, c in zip(scores.tolist(), manifest.gate, strict=True)]
+    return [check for over, check in sorted(excess, key=lambda pair: -pair[0]) if over > 0]
+
+
+def _as_unknown(probabilities: Scores, manifest: Manifest) -> Scores:
+    """Unlike any class that was learned: `other` takes just over half from each of them."""
+    changed = probabilities.copy()
+    for index, (name, label) in enumerate(manifest.vocabulary.classes.items()):
+        changed[:, index] = 0.45 * changed[:, index] + 0.55 * (label.catch_all and name != NORMAL)
+    return changed

@@ -5,13 +5,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from maculens.bundle.vocabulary import Modality, Priority
+from maculens.bundle.vocabulary import Priority
 from maculens.errors import RequestError
+from maculens.imaging.header import Laterality, Modality
 
 NOTICE = "For research use. Not a medical device."
-Laterality = Literal["L", "R"]
 Status = Literal["ok", "ungradable", "unsupported"]
-Reason = Literal["disease", "uncertain", "ungradable", "unsupported"]
+Reason = Literal["disease", "uncertain", "ungradable", "unsupported", "incomplete"]
+Action = Literal["urgent", "refer", "review", "retake", "none"]  # in a worklist's order
+Scope = Literal["photograph", "b_scan", "volume"]
 
 
 class Options(BaseModel):
@@ -64,7 +66,7 @@ class Finding(BaseModel):
     confidence: float = Field(description="The support for that answer, present or absent.")
     threshold: float
     uncertain: bool = Field(description="The confidence is below the threshold.")
-    refer: bool = Field(description="Uncertain, or a disease or lesion that is present.")
+    refer: bool = Field(description="It is referable, and present or uncertain.")
     map: ActivationMap | None = None
     histogram: list[int] | None = Field(default=None, description="20 equal bins from 0 to 1.")
 
@@ -73,11 +75,22 @@ class Diagnosis(BaseModel):
     label: str
     display: str
     probability: float
+    uncertain: bool = Field(description="It is only possible, and `display` says so.")
     supported_by: list[str] = Field(description="The present lesions that raise this diagnosis.")
+
+
+class Grade(BaseModel):
+    display: str
+    value: int
+    name: str
+    uncertain: bool
 
 
 class Referral(BaseModel):
     required: bool
+    action: Action
+    title: str = Field(description="The action, in words.")
+    sentence: str = Field(description="What set the action.")
     priority: Priority
     reasons: list[Reason]
     findings: list[str] = Field(description="The findings whose `refer` flag is set.")
@@ -100,6 +113,7 @@ class Frame(BaseModel):
     frame: int = Field(description="Counted from 1.")
     status: Status
     cause: str | None = None
+    laterality: Laterality | None = Field(default=None, description="If the frames' eyes differ.")
     diagnosis: Diagnosis | None = None
     probabilities: dict[str, float] = {}
     referral: Referral
@@ -109,25 +123,31 @@ class Frame(BaseModel):
 class Analysis(BaseModel):
     status: Status
     cause: str | None = Field(
-        default=None, description="A stable word for why there is no diagnosis."
+        default=None, description="A stable word for why it could not be read in full."
     )
     detail: str | None = Field(default=None, description="The cause, and what to do about it.")
     modality: Modality | None = None
-    scope: Literal["photograph", "b_scan", "volume"] | None = None
+    scope: Scope | None = None
     laterality: Laterality | None = None
+    shows_macula: bool | None = Field(
+        default=None, description="False for a photograph of the disc or the periphery."
+    )
     source: SourceImage
     model: ModelIdentity | None = None
     passes: int = 0
     diagnosis: Diagnosis | None = None
     classes: dict[str, Finding] = {}
     lesions: dict[str, Finding] = {}
+    grades: dict[str, Grade] = {}
     not_assessed: list[str] = []
     referral: Referral
+    notes: list[str] = Field(default=[], description="What a reader must know beside the referral.")
     explanation: Explanation | None = None
     frames: list[Frame] | None = Field(default=None, description="Each B-scan of a volume.")
     deciding_frames: list[int] | None = Field(
-        default=None, description="The neighbouring B-scans that a volume's diagnosis rests on."
+        default=None, description="The B-scans that a volume's answer rests on."
     )
+    deciding_finding: str | None = Field(default=None, description="The one that set the action.")
     preview: str | None = Field(default=None, description="Base64 JPEG of the first frame.")
     notice: str = NOTICE
 

@@ -1,74 +1,80 @@
-"""From a study's instances to an answer for each eye and for the patient."""
+"""A patient's visit: its instances, its eyes and its one verdict."""
 
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from maculens.analysis.decisions import PRIORITIES, merge_referrals, refer_unread
-from maculens.analysis.results import NOTICE, Analysis, Diagnosis, Laterality, Problem, Referral
-from maculens.bundle.vocabulary import NORMAL
+from maculens.analysis import wording
+from maculens.analysis.referral import referral
+from maculens.analysis.results import NOTICE, Analysis, Diagnosis, Problem, Referral, Scope
+from maculens.imaging.header import Laterality
 
 
 class Instance(BaseModel):
     sop_instance_uid: str | None = None
     sop_class_uid: str | None = None
-    outcome: Literal["analysed", "skipped", "failed"]
+    file: str | None = Field(default=None, description="Its name, where it was uploaded.")
+    laterality: Laterality | None = None
+    outcome: Literal["analysed", "unread", "skipped", "failed"] = Field(
+        description="`skipped` only where tags prove that it is not for these models. "
+        "`failed` could not be fetched or decoded."
+    )
+    kind: Scope | None = Field(default=None, description="What it is, as far as that is known.")
+    shows_macula: bool = True
+    note: str | None = Field(default=None, description="Why it has no findings, in words.")
+    part_of: int | None = Field(
+        default=None, description="For a part of a volume: the instance, from 0, with its result."
+    )
     result: Analysis | None = None
     problem: Problem | None = None
     stored: list[str] = Field(default=[], description="The UIDs of its results in the PACS.")
+
+    @property
+    def counts(self) -> bool:
+        """Whether it has a say of its own in the verdict."""
+        return self.outcome != "skipped" and self.part_of is None
+
+    @property
+    def name(self) -> str:
+        """Its eye, and what it is."""
+        what = wording.KINDS[self.kind] + (f" {self.file[-60:]}" if self.file else "")
+        return f"{wording.EYES[self.laterality]}, {what}"
+
+    @property
+    def referral(self) -> Referral:
+        if self.result:
+            return self.result.referral
+        return referral("retake", self.note or "", ["ungradable"])
 
 
 class Eye(BaseModel):
     status: Literal["ok", "ungradable", "not_imaged"]
     diagnosis: Diagnosis | None = Field(default=None, description="That of its most urgent image.")
-    referral: Referral | None = None
-    instances: list[str | None] = []
+    referral: Referral | None = Field(default=None, description="Null if it was not expected.")
+    instances: list[str | None] = Field(default=[], description="Their UIDs.")
+    images: list[int] = Field(
+        default=[], description="Their places in `instances`, from 0, the deciding one first."
+    )
+
+
+class Patient(BaseModel):
+    id: str | None = None
+    name: str | None = None
+    birth_date: str | None = Field(default=None, description="YYYY-MM-DD.")
 
 
 class Study(BaseModel):
-    study_instance_uid: str
+    study_instance_uid: str | None = None
+    patient: Patient = Patient()
+    date: str | None = Field(default=None, description="YYYY-MM-DD.")
+    accession_number: str | None = None
     referral: Referral = Field(description="For the patient.")
     eyes: dict[Laterality, Eye]
-    unknown_laterality: list[str | None] = Field(description="They count for the patient only.")
+    unknown_laterality: list[str | None] = Field(description="They can refer, and clear no eye.")
+    unread: list[str] = Field(default=[], description="A sentence for each image that went unread.")
+    not_assessed: list[str] = Field(
+        default=[], description="A sentence for each picture of a kind that no model reads."
+    )
     instances: list[Instance]
+    stored: list[str] = Field(default=[], description="The UIDs of its reports in the PACS.")
     notice: str = NOTICE
-
-
-def summarise_study(uid: str, instances: list[Instance]) -> Study:
-    analyses = [i.result for i in instances if i.result and i.outcome == "analysed"]
-    left, right, unknown = ([a for a in analyses if a.laterality == s] for s in ("L", "R", None))
-    eyes: dict[Laterality, Eye] = {"L": _eye(left), "R": _eye(right)}
-    referrals = [eye.referral for eye in eyes.values() if eye.referral]
-    referrals += [analysis.referral for analysis in unknown]
-    if any(instance.outcome == "failed" for instance in instances):
-        referrals.append(refer_unread("ungradable"))
-    return Study(
-        study_instance_uid=uid,
-        referral=merge_referrals(referrals or [refer_unread("unsupported")]),
-        eyes=eyes,
-        unknown_laterality=[analysis.source.sop_instance_uid for analysis in unknown],
-        instances=instances,
-    )
-
-
-def _eye(analyses: list[Analysis]) -> Eye:
-    if not analyses:
-        return Eye(status="not_imaged")
-    gradable = [analysis for analysis in analyses if analysis.diagnosis]
-    # A photograph is no retake of a scan, nor one B-scan of a volume.
-    retaken = {analysis.scope for analysis in gradable}
-    counted = [a for a in analyses if a.diagnosis or a.scope not in retaken]
-    deciding = max(gradable, key=_gravity, default=None)
-    return Eye(
-        status="ok" if deciding else "ungradable",
-        diagnosis=deciding.diagnosis if deciding else None,
-        referral=merge_referrals([analysis.referral for analysis in counted]),
-        instances=[analysis.source.sop_instance_uid for analysis in analyses],
-    )
-
-
-def _gravity(analysis: Analysis) -> tuple[bool, int, float]:
-    assert analysis.diagnosis
-    diseased, probability = analysis.diagnosis.label != NORMAL, analysis.diagnosis.probability
-    priority = PRIORITIES.index(analysis.referral.priority)
-    return diseased, priority, probability if diseased else -probability

@@ -1,6 +1,7 @@
 """The worker threads, and the bounded queue in front of them."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,14 @@ from typing import Self, TypeVar
 
 from fastapi import Request, Response
 
+from maculens.api.ledger import Ledger
 from maculens.errors import ClientGone, Overloaded
 from maculens.settings import Settings
 
 T = TypeVar("T")
 LIGHT = 16
+# Shares of the room for uploads. Large ones, stalled or not, cannot take all of it.
+SMALL, KEPT_FOR_SMALL = 1 / 16, 1 / 4
 _FULL = "The service is full. Try again shortly."
 _current: ContextVar["Ticket"] = ContextVar("ticket")
 
@@ -28,24 +32,29 @@ class Job:
 
 
 class Workers:
-    """Heavy jobs have threads of their own, so that a photograph never waits behind volumes.
+    """Heavy jobs have threads of their own, so that a photograph never waits behind volumes."""
 
-    Only the event loop touches the counts, so they need no lock.
-    """
-
-    def __init__(self, threads: int, settings: Settings) -> None:
+    def __init__(self, threads: int, settings: Settings, ledger: Ledger) -> None:
         self.light = ThreadPoolExecutor(threads, "light")
         self.heavy = ThreadPoolExecutor(max(threads // 2, 2), "heavy")
-        self.settings = settings
-        self.requests = self.work = 0
-        self.sizes: dict[Ticket, int] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(self.sizes.values())
+        self.settings, self.ledger = settings, ledger
+        self._sizes: dict[Ticket, int] = {}
+        self._counting = threading.Lock()
 
     def check_room(self) -> None:
-        if self.requests >= self.settings.max_queue:
+        if self.ledger.total("requests") >= self.settings.max_queue:
+            raise Overloaded(_FULL)
+
+    def record(self, ticket: "Ticket", size: int) -> None:
+        """The largest upload is not counted, so one volume fits and shuts nobody out."""
+        with self._counting:
+            self.ledger.add("bytes", size - self._sizes.pop(ticket, 0))
+            if size:
+                self._sizes[ticket] = size
+            self.ledger.set("largest", max(self._sizes.values(), default=0))
+        room = self.settings.max_queue_mb * 1e6
+        room *= 1 if size < SMALL * room else 1 - KEPT_FOR_SMALL
+        if size and self.ledger.total("bytes") - max(self.ledger.each("largest")) > room:
             raise Overloaded(_FULL)
 
 
@@ -63,14 +72,14 @@ class Ticket:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._workers.sizes.pop(self, None)
+        self.release()
 
     def hold(self, size: int) -> None:
-        """The largest upload is not counted, so one volume fits and shuts nobody out."""
-        sizes = self._workers.sizes
-        sizes[self] = self.size = self.size + size
-        if self._workers.bytes - max(sizes.values()) > self._workers.settings.max_queue_mb * 1e6:
-            raise Overloaded(_FULL)
+        self.size += size
+        self._workers.record(self, self.size)
+
+    def release(self) -> None:
+        self.hold(-self.size)
 
     async def run(self, request: Request, plan: Callable[[], Job]) -> Response:
         def start() -> Response | Job:
@@ -79,24 +88,21 @@ class Ticket:
 
         workers = self._workers
         workers.check_room()
-        workers.requests += 1
         watch = asyncio.create_task(self._watch(request))
         try:
-            outcome = await self._in_pool(workers.light, start)
-            return await self._run_heavy(outcome) if isinstance(outcome, Job) else outcome
+            with workers.ledger.holding("requests", 1):
+                outcome = await self._in_pool(workers.light, start)
+                return await self._run_heavy(outcome) if isinstance(outcome, Job) else outcome
         finally:
             watch.cancel()
-            workers.requests -= 1
 
     async def _run_heavy(self, job: Job) -> Response:
         workers = self._workers
-        if workers.work and workers.work + job.work > workers.settings.max_queue_work:
+        queued = workers.ledger.total("work")
+        if queued and queued + job.work > workers.settings.max_queue_work:
             raise Overloaded(_FULL)
-        workers.work += job.work
-        try:
+        with workers.ledger.holding("work", job.work):
             return await self._in_pool(workers.heavy, job.run)
-        finally:
-            workers.work -= job.work
 
     async def _in_pool(self, pool: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         queued = time.perf_counter()

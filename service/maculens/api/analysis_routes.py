@@ -1,23 +1,25 @@
 """Images in, results out."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from maculens.analysis.results import Analysis, Options, Problem
+from maculens.analysis.study import Instance
 from maculens.api.admission import Job
-from maculens.api.negotiation import preferred
+from maculens.api.negotiation import DICOM, FHIR, JSON, answers_in_json, preferred
 from maculens.api.problems import documented
+from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies
 from maculens.api.service import CurrentService, json_reply
-from maculens.documents.fhir import fhir_bundle
-from maculens.errors import RequestError
+from maculens.api.uploads import Form, Upload
+from maculens.documents.fhir import image_bundle
+from maculens.documents.visit import Image
+from maculens.errors import MalformedUpload, NoDicomReport, RequestError
 from maculens.imaging.decoding import open_source
 
-JSON, DICOM, FHIR = "application/json", "application/dicom", "application/fhir+json"
 router = APIRouter(prefix="/v1", tags=["analysis"])
-_FILE = {"type": "string", "format": "binary"}
 _PROBLEMS = documented(408, 413, 415, 422, 503)
 
 
@@ -25,18 +27,13 @@ class Batch(BaseModel):
     results: list[Analysis | Problem] = Field(description="One for each file, in their order.")
 
 
-def _body(file: dict[str, Any], **other_types: Any) -> dict[str, Any]:
-    form = {"schema": {"type": "object", "properties": {"file": file}, "required": ["file"]}}
-    return {
-        "requestBody": {"required": True, "content": {"multipart/form-data": form, **other_types}}
-    }
-
-
 @router.post(
     "/analyze",
     response_model=Analysis,
-    responses={200: {"content": {DICOM: {}, FHIR: {}}}, **documented(406), **_PROBLEMS},
-    openapi_extra=_body(_FILE, **{"application/octet-stream": {"schema": _FILE}}),
+    responses=other_replies(DICOM, FHIR) | _PROBLEMS,
+    openapi_extra=form_body(
+        "ImageForm", {"file": FILE}, "file", **{"application/octet-stream": {"schema": FILE}}
+    ),
 )
 async def analyze(
     request: Request, options: Annotated[Options, Query()], service: CurrentService
@@ -48,23 +45,30 @@ async def analyze(
     service.analyzer.check_options(dict(options))
     media_type = preferred(request, JSON, DICOM, FHIR)
 
-    def plan(files: list[bytes]) -> Job:
-        source = open_source(files[0], service.limits)
+    def plan(form: Form) -> Job:
+        if len(form.files) > 1:
+            raise MalformedUpload(
+                "The upload holds several files. Send them to /v1/analyze/batch or /study."
+            )
+        asked, source = (
+            service.options(request, options, form),
+            open_source(form.files[0].data, service.limits),
+        )
 
         def run() -> Response:
-            analysis = service.read(source, options)
+            analysis = service.read(source, asked)
             if media_type == JSON:
                 return json_reply(analysis)
-            vocabulary = service.analyzer.vocabulary_of(analysis)
+            instance = Instance(outcome="analysed", laterality=analysis.laterality, result=analysis)
+            image = Image(instance, source.header, service.analyzer.vocabulary_of(analysis))
             if media_type == FHIR:
-                return Response(
-                    json.dumps(fhir_bundle(analysis, source.header, vocabulary)), media_type=FHIR
-                )
-            from maculens.documents.identity import to_bytes
-            from maculens.documents.structured_report import structured_report
+                return Response(json.dumps(image_bundle(image)), media_type=FHIR)
+            if analysis.status == "unsupported":
+                raise NoDicomReport(f"An unsupported picture gets no report. {analysis.detail}")
+            from maculens.documents.structured_report import image_report
 
             return Response(
-                to_bytes(structured_report(analysis, source.header, vocabulary)), media_type=DICOM
+                image_report(image).data, media_type=DICOM, headers=attachment("report.dcm")
             )
 
         return Job(source.work, run)
@@ -76,7 +80,8 @@ async def analyze(
     "/analyze/batch",
     response_model=Batch,
     responses=_PROBLEMS,
-    openapi_extra=_body({"type": "array", "items": _FILE}),
+    openapi_extra=form_body("BatchForm", {"file": FILES}, "file"),
+    dependencies=[Depends(answers_in_json)],
 )
 async def analyze_batch(
     request: Request, options: Annotated[Options, Query()], service: CurrentService
@@ -84,16 +89,18 @@ async def analyze_batch(
     """Analyse each `file` field. A bad file gets a problem in its place, and fails no other."""
     service.analyzer.check_options(dict(options))
 
-    def outcome(data: bytes) -> Analysis | Problem:
-        try:
-            return service.read(open_source(data, service.limits), options)
-        except RequestError as error:
-            return service.report(Problem.of(error))
+    def plan(form: Form) -> Job:
+        asked = service.options(request, options, form)
 
-    def plan(files: list[bytes]) -> Job:
+        def outcome(file: Upload) -> Analysis | Problem:
+            try:
+                return service.read(open_source(file.data, service.limits), asked)
+            except RequestError as error:
+                return service.report(Problem.of(error))
+
         return Job(
-            service.work_in(files),
-            lambda: json_reply(Batch(results=[*service.file_crew.map(outcome, files)])),
+            service.work_in(form.files),
+            lambda: json_reply(Batch(results=[*service.file_pool.map(outcome, form.files)])),
         )
 
     return await service.handle(request, plan, many=True)

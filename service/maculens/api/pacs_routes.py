@@ -1,26 +1,30 @@
 """Studies pushed by a PACS, or pulled from it. The DICOM libraries load on first use."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from maculens.analysis.study import Study, summarise_study
+from maculens.analysis.results import Analysis, Options
+from maculens.analysis.study import Study
+from maculens.analyzer import Canvases
 from maculens.api.admission import LIGHT, Job, Ticket
-from maculens.api.audit import request_id
-from maculens.api.negotiation import preferred
+from maculens.api.negotiation import JSON, PDF, preferred
 from maculens.api.problems import documented
-from maculens.api.service import CurrentService, Service, json_reply
+from maculens.api.schemas import FILE, other_replies
+from maculens.api.service import CurrentService, Service
+from maculens.api.study_routes import REPORTS, Eyes, expected_eyes, study_reply
+from maculens.api.uploads import Form
+from maculens.audit import request_id
 from maculens.errors import PacsNotConfigured
-
-if TYPE_CHECKING:
-    from maculens.pacs.exchange import Exchange
+from maculens.imaging.source import Source
+from maculens.visits import Visits
 
 router = APIRouter(tags=["pacs"])
 RECEIPTS = ("application/dicom+json", "application/dicom+xml")
 StudyUid = Annotated[str, Path(pattern=r"^[0-9]+(\.[0-9]+)+$", max_length=64)]
 PULL_WORK = 64  # a study's size is unknown until it has been fetched
-_RECEIPT: dict[str, Any] = {"content": {media_type: {} for media_type in RECEIPTS}}
+_RECEIPT: dict[str, Any] = {"content": {RECEIPTS[0]: {"schema": {}}, RECEIPTS[1]: {}}}
 _store_route = partial(
     router.post,
     response_class=Response,
@@ -33,7 +37,8 @@ _store_route = partial(
     openapi_extra={
         "requestBody": {
             "required": True,
-            "content": {"multipart/related": {"schema": {"type": "string", "format": "binary"}}},
+            "description": "multipart/related, with a DICOM file in each part; or one bare file.",
+            "content": {"application/octet-stream": {"schema": FILE}},
         }
     },
 )
@@ -54,20 +59,36 @@ async def store_study(uid: StudyUid, request: Request, service: CurrentService) 
 @router.post(
     "/v1/studies/{uid}/analyze",
     response_model=Study,
-    responses=documented(404, 413, 422, 501, 502, 503, 504),
+    responses=other_replies(*REPORTS) | documented(404, 413, 422, 501, 502, 503, 504),
 )
 async def analyze_study(
     uid: StudyUid,
     request: Request,
     service: CurrentService,
-    store: Annotated[bool, Query(description="Also store the results in the PACS.")] = False,
+    store: Annotated[bool, Query(description="Also store the report in the PACS.")] = False,
+    eyes: Eyes = None,
 ) -> Response:
     """Fetch a study from the PACS, and answer for each eye and for the patient."""
     _check_configured(service)
+    media_type = preferred(request, JSON, *REPORTS)
+
+    def read(source: Source, asked: Options, *, canvases: Canvases | None) -> Analysis:
+        try:
+            return service.read(source, asked, canvases=canvases)
+        finally:
+            ticket.release()  # one volume's bytes are let go before the next is fetched
 
     def run() -> Response:
-        with _exchange(service) as exchange:
-            return json_reply(summarise_study(uid, exchange.pull(uid, store=store)))
+        from maculens.pacs import exchange
+        from maculens.pacs.client import Pacs
+
+        visits = Visits(service.analyzer, read=read, pictures=store or media_type == PDF)
+        with Pacs(service.settings, request_id.get(), ticket.hold) as pacs:
+            listed = pacs.list_study(uid)
+            visit = exchange.pull(pacs, visits, uid, listed, expected_eyes(eyes))
+            if store:
+                exchange.report(pacs, visit, listed)
+        return study_reply(visit, media_type)
 
     with Ticket(service.workers) as ticket:
         return await ticket.run(request, lambda: Job(PULL_WORK, run))
@@ -75,28 +96,35 @@ async def analyze_study(
 
 async def _push(request: Request, service: Service, study: str | None) -> Response:
     _check_configured(service)
-    media_type = preferred(request, *RECEIPTS)
+    media_type = preferred(request, *RECEIPTS, JSON)
 
     def run(files: list[bytes]) -> Response:
+        from maculens.pacs.client import Pacs, study_path
+        from maculens.pacs.exchange import take
         from maculens.pacs.receipt import receipt
 
-        with _exchange(service) as exchange:
-            instances = [exchange.take(data, study, store=True) for data in files]
-        status, body = receipt(instances, xml=media_type.endswith("xml"))
+        visits = Visits(
+            service.analyzer, read=service.read, each=service.file_pool.map, pictures=True
+        )
+        with Pacs(service.settings, request_id.get()) as pacs:
+            images = take(pacs, visits, files, study)
+        # The service keeps nothing: an instance is in the PACS that sent it.
+        url, headers = service.settings.pacs_root, [image.header for image in images]
+        studies = {header.study_uid for header in headers if header.study_uid}
+        status, body = receipt(
+            [image.instance for image in images],
+            [url + study_path(h.study_uid, h.series_uid, h.instance_uid) for h in headers],
+            url + study_path(*studies) if len(studies) == 1 else None,
+            xml=media_type.endswith("xml"),
+        )
         return Response(body, status, media_type=media_type)
 
-    def plan(files: list[bytes]) -> Job:
+    def plan(form: Form) -> Job:
         # Always heavy: waiting for the PACS must not hold a worker that photographs need.
-        return Job(max(service.work_in(files), LIGHT + 1), lambda: run(files))
+        work = max(service.work_in(form.files), LIGHT + 1)
+        return Job(work, lambda: run([file.data for file in form.files]))
 
-    return await service.handle(request, plan, many=True)
-
-
-def _exchange(service: Service) -> "Exchange":
-    from maculens.pacs.client import Pacs
-    from maculens.pacs.exchange import Exchange
-
-    return Exchange(Pacs(service.settings, request_id.get()), service.analyzer, service.read)
+    return await service.handle(request, plan, many=True, fields=())
 
 
 def _check_configured(service: Service) -> None:

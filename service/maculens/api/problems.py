@@ -1,6 +1,5 @@
 """Errors as RFC 9457 problem replies."""
 
-import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -11,8 +10,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from maculens.analysis.results import Problem, status_title
-from maculens.api.audit import logger
 from maculens.api.service import Service
+from maculens.audit import record_unexpected
 from maculens.errors import ClientGone, InvalidOption, RequestError, describe
 
 MEDIA_TYPE = "application/problem+json"
@@ -20,7 +19,7 @@ MEDIA_TYPE = "application/problem+json"
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """The `responses` of a route that can end in these problems."""
-    content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     return {s: {"description": status_title(s), "content": content} for s in statuses}
 
 
@@ -35,9 +34,7 @@ def to_problem(error: Exception) -> Problem:
         status, detail = error.status_code, "No such route or method. See /docs."
         code = HTTPStatus(status).name.lower()
     else:
-        # A library's message may quote the file, so only the type and the place are logged.
-        place = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Unexpected %s\n%s", type(error).__name__, place)
+        record_unexpected(error)
         status, code, detail = 500, "internal_error", "The request failed. The log has the place."
     return Problem(title=status_title(status), status=status, code=code, detail=detail)
 

@@ -2,20 +2,22 @@
 
 from typing import Any, Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
 from maculens.analysis.results import ModelIdentity
 from maculens.analyzer import Analyzer
+from maculens.api.negotiation import answers_in_json
 from maculens.api.problems import documented
 from maculens.api.service import CurrentService
 from maculens.bundle.manifest import Thresholds
-from maculens.bundle.vocabulary import Modality, Vocabulary
+from maculens.bundle.vocabulary import Vocabulary
 from maculens.errors import UnknownModel
+from maculens.imaging.header import Modality
 
-models = APIRouter(tags=["models"])
+models = APIRouter(tags=["models"], dependencies=[Depends(answers_in_json)])
 probes = APIRouter(tags=["probes"])
 
 
@@ -62,7 +64,7 @@ async def ready() -> Health:
 
 @probes.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: CurrentService) -> Response:
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 def _describe(analyzer: Analyzer, name: str) -> ModelDescription:

@@ -1,13 +1,17 @@
 """A bundle's `manifest.json`: all that differs between models."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from maculens.bundle.vocabulary import Modality, Name, Record, Vocabulary
+from maculens.bundle.vocabulary import Name, Record, Vocabulary
+from maculens.imaging.header import Modality
 from maculens.imaging.preparation import Preprocessing
 
-FORMAT = 1
+DISC_CENTRED, UNKNOWN_DISEASE = "disc_centred", "unknown_disease"
+# "Moderate or worse" is not any retinopathy, and drusen anywhere are not macular drusen.
+_WRONG_CODES = (("classes", "dr", "4855003", None), ("lesions", "drusen", "247154004", "247153005"))
 Probability = Annotated[float, Field(ge=0, le=1)]
 Graph = Literal["trunk.onnx", "head.onnx", "gate.onnx", "relevance.onnx"]
 
@@ -26,6 +30,8 @@ class Sampling(Record):
     chunk: PositiveInt = 100
     seed: NonNegativeInt = 0
     dropout: tuple[Dropout, ...] = ()
+    caution: float = Field(default=0.5, ge=0, le=0.5)
+    """An answer's confidence is this quantile of the passes' support for it: 0.5 is the median."""
 
     @model_validator(mode="after")
     def _check_passes(self) -> Self:
@@ -46,12 +52,17 @@ class Thresholds(Record):
 
 
 class Check(Record):
-    """One score of `gate.onnx`. Above `limit` the picture gets no diagnosis."""
+    """One score of `gate.onnx`. Above `limit`, the picture has this status.
+
+    One with the status `ok` is still read: its cause is `disc_centred` or `unknown_disease`.
+    """
 
     cause: Name
-    status: Literal["ungradable", "unsupported"]
+    status: Literal["ok", "ungradable", "unsupported"]
     detail: str
     limit: float
+    refer: bool = False
+    """A retake would not help, as with a cataract."""
 
 
 class Source(Record):
@@ -60,7 +71,8 @@ class Source(Record):
 
 
 class Manifest(Record):
-    format: Literal[1]
+    format: Literal[1, 2]
+    """Format 2 adds only fields whose defaults are what format 1 meant."""
     name: Name
     version: str
     modality: Modality
@@ -71,19 +83,33 @@ class Manifest(Record):
     """The findings that have a map, in the head's order."""
     thresholds: dict[str, Thresholds]
     gate: tuple[Check, ...] = ()
+    plain_disease: dict[str, Probability] = {}
+    """The confidence from which a finding is reported even in an ungradable picture."""
     checksums: dict[Graph, str]
     sources: dict[str, Source] = {}
     training: dict[str, Any] = {}
     calibration: dict[str, Any] = {}
     quality: dict[str, Any] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _correct_codes(cls, fields: Any) -> Any:
+        """Format 1 fundus bundles gave two findings the codes of other things."""
+        with suppress(KeyError, TypeError):
+            if (fields["format"], fields["modality"]) == (1, "fundus"):
+                for kind, name, wrong, right in _WRONG_CODES:
+                    label = fields["vocabulary"][kind].get(name, {})
+                    if (label.get("code") or {}).get("value") == wrong:
+                        label["code"] = right and {"scheme": "SCT", "value": right}
+        return fields
+
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         findings = set(self.vocabulary.findings)
         if set(self.thresholds) != findings:
             raise ValueError("thresholds must name each finding")
-        if not set(self.maps) <= findings:
-            raise ValueError("maps must name findings")
+        if not {*self.maps, *self.plain_disease} <= findings:
+            raise ValueError("maps and plain_disease must name findings")
         graphs = {"trunk.onnx", "head.onnx", *(["gate.onnx"] if self.gate else [])}
         if missing := graphs - set(self.checksums):
             raise ValueError(f"checksums lack {', '.join(sorted(missing))}")

@@ -2,28 +2,30 @@
 
 import hashlib
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import resources
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 from pydantic import ValidationError
 
-from maculens.bundle.batching import Tensors
-from maculens.bundle.manifest import Check, Manifest
-from maculens.bundle.runtime import Runtime, Session
+from maculens.bundle.manifest import Manifest
+from maculens.bundle.runtime import Runtime, Session, Tensors
 from maculens.bundle.sampling import Scores, dropout_masks, sigmoid
-from maculens.bundle.vocabulary import Modality
 from maculens.errors import BundleError, DeviceError, describe
-from maculens.imaging.preparation import Pixels
+from maculens.imaging.preparation import Prepared
+from maculens.imaging.source import Pixels
 
 MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class Samples:
+    """What a bundle says of one picture, before any threshold."""
+
+    gate_scores: Scores
     logits: Scores
     """Passes by findings."""
     maps: dict[str, Scores]
@@ -34,7 +36,7 @@ class Bundle:
     def __init__(self, folder: Path, runtime: Runtime) -> None:
         self._folder, self._runtime = folder, runtime
         self._explaining = threading.Lock()
-        try:
+        with _opening(folder):
             text = (folder / MANIFEST).read_bytes()
             self.manifest = Manifest.model_validate_json(text)
             # The manifest holds the thresholds and the graphs' checksums, so this covers both.
@@ -45,27 +47,16 @@ class Bundle:
             # The gate is too small to be worth a trip to a GPU.
             self._sessions = {n: runtime.open(g, cpu=n == "gate.onnx") for n, g in graphs.items()}
             self._warm_up()
-        except DeviceError:
-            raise
-        except Exception as error:  # onnxruntime's errors share no narrower base
-            reason = describe(error.errors()) if isinstance(error, ValidationError) else error
-            raise BundleError(f"The bundle {folder} cannot be served: {reason}") from error
 
-    def encode(self, pixels: Pixels) -> Tensors:
+    def encode(self, prepared: Prepared) -> Tensors:
         """Run the trunk. The gate and the head take what they need from the result."""
-        tensors: Tensors = {"pixels": pixels[None]}
+        tensors: Tensors = {"pixels": prepared.pixels[None], "fineness": prepared.fineness}
         return tensors | self._trunk(tensors)
 
     def gate_scores(self, encoded: Tensors) -> Scores:
         if not self.manifest.gate:
             return np.zeros(0)
         return _finite(self._sessions["gate.onnx"].run(encoded)["scores"].reshape(-1))
-
-    def failed_check(self, encoded: Tensors) -> Check | None:
-        """The check that is furthest over its limit, if any is."""
-        checks = self.manifest.gate
-        excess = self.gate_scores(encoded) - [check.limit for check in checks]
-        return checks[excess.argmax()] if (excess > 0).any() else None
 
     def sample(self, encoded: Tensors, passes: int = 0) -> Samples:
         """Run the head for the calibrated passes, and on to `passes` if that is more."""
@@ -77,12 +68,14 @@ class Bundle:
         ]
         logits, maps = [], np.zeros(1)
         for start, end in zip(starts, [*starts[1:], total], strict=True):
-            outputs = self._run_head(encoded | dropout_masks(sampling, start, end - start))
+            usual = start == 0 and end == sampling.passes
+            masks = self._usual_masks if usual else dropout_masks(sampling, start, end - start)
+            outputs = self._run_head(encoded | masks)
             logits.append(outputs["logits"])
             if self.manifest.maps and end <= sampling.passes:
                 maps = maps + outputs["maps"] * ((end - start) / sampling.passes)
         named = dict(zip(self.manifest.maps, sigmoid(maps), strict=bool(self.manifest.maps)))
-        return Samples(np.concatenate(logits), named)
+        return Samples(self.gate_scores(encoded), np.concatenate(logits), named)
 
     def plain_logits(self, encoded: Tensors) -> Scores:
         """One pass with dropout off, to compare the sampled ones with."""
@@ -102,6 +95,10 @@ class Bundle:
         return _finite(heat)
 
     @cached_property
+    def _usual_masks(self) -> Tensors:
+        return dropout_masks(self.manifest.sampling, 0, self.manifest.sampling.passes)
+
+    @cached_property
     def _relevance(self) -> Session:
         """Opened on first use, so that it costs a service that never explains nothing."""
         graph = _verified(
@@ -117,7 +114,8 @@ class Bundle:
     def _warm_up(self) -> None:
         steps, sampling = self.manifest.preprocessing, self.manifest.sampling
         shape = (steps.height, steps.width, len(steps.mode))
-        encoded = self.encode(np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8))
+        noise = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+        encoded = self.encode(Prepared(noise, (0, 0, steps.width, steps.height)))
         if len(self.gate_scores(encoded)) != len(self.manifest.gate):
             raise BundleError("gate.onnx does not give one score for each check")
         count = min(sampling.passes, 4)
@@ -130,45 +128,24 @@ class Bundle:
             raise BundleError("it declares dropout, but its passes do not differ")
 
 
-def open_bundles(folder: Path | None, runtime: Runtime) -> dict[str, Bundle]:
-    """Open one bundle, or each in a folder of them; by default the shipped ones."""
-    folder = folder or _shipped()
-    bundles: dict[str, Bundle] = {}
-    for path in _bundle_folders(folder):
-        bundle = Bundle(path, runtime)
-        if bundles.setdefault(bundle.manifest.name, bundle) is not bundle:
-            raise BundleError(f"Two bundles in {folder} are named {bundle.manifest.name}.")
-    return bundles
+def read_manifest(folder: Path) -> Manifest:
+    """Checked against its graphs, but without opening them."""
+    with _opening(folder):
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+        for name, checksum in manifest.checksums.items():
+            _verified(folder / name, checksum)
+        return manifest
 
 
-def find_bundle(source: Path) -> Path:
-    """The folder of the one bundle at a path, or else of the shipped bundle of that name."""
-    if str(source) in get_args(Modality) and not any(source.glob(f"**/{MANIFEST}")):
-        source = _shipped() / source
-    folder, *others = _bundle_folders(source)
-    if others:
-        raise BundleError(f"{source} holds several bundles. Name one of them.")
-    return folder
-
-
-def _bundle_folders(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise BundleError(f"The models folder {folder} does not exist.")
-    # Any trace of a bundle counts, so that one which lost its manifest is not skipped in silence.
-    traces = (MANIFEST, "*.onnx", f"[!.]*/{MANIFEST}", "[!.]*/*.onnx")
-    if folders := sorted({path.parent for trace in traces for path in folder.glob(trace)}):
-        return folders
-    raise BundleError(f"The folder {folder} holds no bundle.")
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=1).encode() + b"\n")
-
-
-def _shipped() -> Path:
-    package = Path(str(resources.files("maculens")))
-    in_wheel = package / "models"
-    return in_wheel if in_wheel.is_dir() else package.parents[1] / "models"
+@contextmanager
+def _opening(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except DeviceError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        reason = describe(error.errors()) if isinstance(error, ValidationError) else error
+        raise BundleError(f"The bundle {folder} cannot be served: {reason}") from error
 
 
 def _verified(path: Path, checksum: str) -> bytes:

@@ -2,24 +2,25 @@
 
 import math
 import os
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import numpy as np
+from numpy.typing import NDArray
 
-from maculens.bundle.batching import Batcher, Run, Tensors
 from maculens.errors import DeviceError
 
+Tensors = dict[str, NDArray[Any]]
+Run = Callable[[Tensors], Tensors]
 Device = Literal["auto", "cuda", "cpu"]
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # TF32 would move probabilities away from those that the thresholds were fitted on.
 CUDA_PROVIDER = (_CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})
-BATCH_SIZES = (4, 8)
 ROWS = "count"  # the name of a first dimension that may have any size
 
 
@@ -35,19 +36,19 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 
 class Runtime:
-    def __init__(
-        self, device: Device = "auto", threads: int | None = None, *, batching: bool = False
-    ) -> None:
+    def __init__(self, device: Device = "auto", threads: int | None = None) -> None:
         _check_installation()
         import onnxruntime
 
-        self._ort, self._batching = onnxruntime, batching
+        onnxruntime.disable_telemetry_events()  # in case the program imported it before us
+        self._ort = onnxruntime
         self._required = device == "cuda"
         self.threads = threads or usable_cores()
-        self._readers: set[int] = set()
+        self._busy: set[int] = set()
         self._try_cuda = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
         if self._try_cuda:
-            onnxruntime.preload_dlls()
+            with redirect_stdout(sys.stderr):
+                onnxruntime.preload_dlls()
         elif self._required:
             raise DeviceError(
                 "CUDA was asked for, but this onnxruntime is the CPU build. "
@@ -56,30 +57,22 @@ class Runtime:
         _share_one_arena(onnxruntime)
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def busy(self) -> Iterator[None]:
         """Count this thread as one that needs a core."""
-        own = {threading.get_ident()} - self._readers
-        self._readers |= own
+        own = {threading.get_ident()} - self._busy
+        self._busy |= own
         try:
             yield
         finally:
-            self._readers -= own
+            self._busy -= own
 
     def open_trunk(self, graph: bytes) -> tuple[Run, Literal["cuda", "cpu"]]:
-        """A GPU may run concurrent callers as a batch.
-
-        A CPU gives a lone caller every core, and each of many callers one, which wastes least.
-        """
+        """A CPU gives a lone caller every core, and each of many one, which wastes least."""
         first = self.open(graph, rows=1)
-        if first.device == "cuda":
-            sizes = [size for size in BATCH_SIZES if self._batching and size <= 2 * self.threads]
-            larger = (self.open(graph, rows=size) for size in sizes)
-            runs = {each.rows: each.warmed().run for each in (*larger, first)}
-            return Batcher(runs).run if len(runs) > 1 else first.run, "cuda"
-        if self.threads == 1:
-            return first.run, "cpu"
+        if first.device == "cuda" or self.threads == 1:
+            return first.run, first.device
         wide, few = self.open(graph, rows=1, threads=self.threads), max(self.threads // 4, 1)
-        return lambda tensors: (wide if len(self._readers) <= few else first).run(tensors), "cpu"
+        return lambda tensors: (wide if len(self._busy) <= few else first).run(tensors), "cpu"
 
     def open(
         self,
@@ -102,7 +95,9 @@ class Runtime:
             options.add_free_dimension_override_by_name(ROWS, rows)
         if cpu or not self._try_cuda:
             return Session(self._ort.InferenceSession(graph, options, [_CPU]))
-        session = Session(self._ort.InferenceSession(graph, options, [CUDA_PROVIDER, _CPU]))
+        # Its own fallback prints to standard output, where `maculens analyze` writes results.
+        with redirect_stdout(sys.stderr):
+            session = Session(self._ort.InferenceSession(graph, options, [CUDA_PROVIDER, _CPU]))
         # The GPU build lists CUDA on a machine with no card, and then quietly uses the CPU.
         self._try_cuda = session.device == "cuda"
         if self._required and not self._try_cuda:
@@ -117,25 +112,13 @@ class Session:
     def __init__(self, session: Any) -> None:
         session.disable_fallback()
         self._session = session
-        self._shapes = {tensor.name: tensor.shape for tensor in session.get_inputs()}
+        self._inputs = [tensor.name for tensor in session.get_inputs()]
         self._outputs = [tensor.name for tensor in session.get_outputs()]
         self.device: Literal["cuda", "cpu"] = "cuda" if _CUDA in session.get_providers() else "cpu"
 
-    @property
-    def rows(self) -> int:
-        """How many images a trunk takes."""
-        first = self._shapes["pixels"][0]
-        return first if isinstance(first, int) else 1
-
-    def warmed(self) -> Self:
-        """A trunk that has planned its kernels."""
-        shape = [side if isinstance(side, int) else 1 for side in self._shapes["pixels"]]
-        self.run({"pixels": np.zeros(shape, np.uint8)})
-        return self
-
     def run(self, tensors: Tensors) -> Tensors:
         """Feed the graph those of the tensors that it names."""
-        values = self._session.run(None, {name: tensors[name] for name in self._shapes})
+        values = self._session.run(None, {name: tensors[name] for name in self._inputs})
         return dict(zip(self._outputs, values, strict=True))
 
 

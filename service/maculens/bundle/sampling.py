@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from maculens.bundle.batching import Tensors
 from maculens.bundle.manifest import Manifest, Sampling
+from maculens.bundle.runtime import Tensors
 
 Scores = NDArray[np.floating]
 

@@ -1,15 +1,20 @@
 """The `maculens` command. Each subcommand imports what it needs, and nothing else."""
 
 import json
+import logging.config
+import signal
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from pydantic import ValidationError
 
+from maculens.audit import LOGGING, keep_warnings_quiet, logger
 from maculens.bundle.runtime import Device
-from maculens.errors import MaculensError, describe
+from maculens.errors import MaculensError, OutOfTime, PacsNotConfigured, describe
+from maculens.notices import notice
 
 app = typer.Typer(
     help="Retinal image analysis. For research use; not a medical device.",
@@ -18,10 +23,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Models = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
-        help="A bundle, or a folder of them.", envvar="MACULENS_MODELS", show_default="shipped"
+        help="Bundles, folders of them, or the shipped 'fundus' and 'oct', parted by commas.",
+        envvar="MACULENS_MODELS",
+        show_default="shipped",
     ),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", help="Which heading of the table holds a column: image='File name'"),
 ]
 DeviceFlag = Annotated[Device, typer.Option(envvar="MACULENS_DEVICE")]
 Labels = Annotated[
@@ -33,7 +44,6 @@ Changes = Annotated[
     list[str] | None, typer.Option("--set", help="A change to the recipe: schedule.epochs=5")
 ]
 _OPTIONAL = (
-    "python_calamine",
     "torch",
     "timm",
     "onnx",
@@ -51,24 +61,65 @@ def serve(
     port: Annotated[int | None, typer.Option(show_default="8000")] = None,
     models: Models = None,
     device: DeviceFlag = "auto",
+    workers: Annotated[int | None, typer.Option(show_default="one for every two cores")] = None,
 ) -> None:
     """Serve the models over HTTP."""
-    import uvicorn
-
-    from maculens.api.app import create_app
-    from maculens.api.audit import LOGGING
+    from maculens.api.server import serve
     from maculens.settings import Settings
 
-    flags = {"host": host, "port": port, "models": models, "device": device}
-    settings = Settings(**{k: v for k, v in flags.items() if v is not None})  # type: ignore[arg-type]
-    # The access log would record URLs, and callers put patients' names in those.
-    uvicorn.run(
-        create_app(settings),
-        host=settings.host,
-        port=settings.port,
-        access_log=False,
-        log_config=LOGGING,
-    )
+    flags = {"host": host, "port": port, "models": models, "device": device, "workers": workers}
+    serve(Settings(**{k: v for k, v in flags.items() if v is not None}))  # type: ignore[arg-type]
+
+
+@app.command()
+def watch(
+    once: Annotated[
+        bool, typer.Option(help="Report what is there, and exit with 1 if any failed.")
+    ] = False,
+    settle: Annotated[
+        float,
+        typer.Option(
+            min=0, help="Seconds for which a study must gain no image.", envvar="MACULENS_SETTLE"
+        ),
+    ] = 60,
+    since: Annotated[
+        datetime | None,
+        typer.Option(
+            formats=["%Y-%m-%d", "%Y%m%d"],
+            help="The first study date.",
+            show_default="all",
+            envvar="MACULENS_SINCE",
+        ),
+    ] = None,
+    modality: Annotated[
+        list[str], typer.Option(help="What marks an eye study.", envvar="MACULENS_MODALITIES")
+    ] = ["OP", "OPT"],  # noqa: B006
+    metrics_port: Annotated[int | None, typer.Option(help="Serves Prometheus metrics.")] = None,
+    models: Models = None,
+    device: DeviceFlag = "auto",
+) -> None:
+    """Report each of the PACS's eye studies once it has stopped growing."""
+    from prometheus_client import start_http_server
+
+    from maculens.analyzer import Analyzer
+    from maculens.pacs.watcher import Watcher
+    from maculens.settings import Settings
+
+    settings = Settings(gateway_auth=True)  # it takes no requests, so it needs no keys
+    if not settings.pacs_url:
+        raise PacsNotConfigured("No PACS is configured. Set MACULENS_PACS_URL.")
+    logging.config.dictConfig(LOGGING)
+    analyzer = Analyzer(models, device=device, threads=settings.threads, limits=settings.limits)
+    for gap in analyzer.gaps:
+        logger.warning(gap)
+    watcher = Watcher(settings, analyzer, settle, f"{since:%Y%m%d}" if since else None, modality)
+    if metrics_port:
+        start_http_server(metrics_port, settings.host, watcher.registry)
+    if once:
+        raise typer.Exit(0 if watcher.run_once() else 1)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: watcher.stop.set())
+    watcher.run()
 
 
 @app.command()
@@ -82,6 +133,16 @@ def analyze(
         typer.Option(show_default="by the name of --out, else jsonl"),
     ] = None,
     overlays: Annotated[Path | None, typer.Option(help="A folder for each map, drawn.")] = None,
+    by_patient: Annotated[
+        bool, typer.Option(help="Write a worklist: one CSV row for each study.")
+    ] = False,
+    reports: Annotated[
+        Path | None, typer.Option(help="With --by-patient: a folder for each study's PDF.")
+    ] = None,
+    table: Annotated[
+        Path | None, typer.Option(help="With --by-patient: each image's patient and eye.")
+    ] = None,
+    column: Columns = None,
     modality: Literal["auto", "fundus", "oct"] = "auto",
     passes: int | None = None,
     maps: Literal["raw", "overlay", "none"] = "raw",
@@ -96,26 +157,47 @@ def analyze(
     from maculens.cli.files import analyze_files, find_images
     from maculens.settings import Settings
 
+    if by_patient and (overlays or format == "jsonl" or (out and out.suffix.lower() != ".csv")):
+        raise typer.BadParameter(
+            "It writes a .csv file, and PDFs with --reports.", param_hint="--by-patient"
+        )
+    if not by_patient and (reports or table or column):
+        raise typer.BadParameter(
+            "They need --by-patient.", param_hint="--reports, --table, --column"
+        )
     files = find_images(paths, overlays)
     if not files:
         raise typer.BadParameter("They hold no image.", param_hint="PATHS")
-    limits = Settings(host="localhost").limits
-    failures = analyze_files(
-        Analyzer(models, device=device, limits=limits),
-        files,
-        {
-            "modality": modality,
-            "passes": passes,
-            "maps": maps,
-            "explain": explain,
-            "histograms": histograms,
-            "model": model,
-        },
-        out=out,
-        as_csv=format == "csv" if format else bool(out and out.suffix.lower() == ".csv"),
-        overlays=overlays,
-    )
+    analyzer = Analyzer(models, device=device, limits=Settings(host="localhost").limits)
+    for gap in analyzer.gaps:
+        notice(gap)
+    options = {
+        "modality": modality,
+        "passes": passes,
+        "maps": maps,
+        "explain": explain,
+        "histograms": histograms,
+        "model": model,
+    }
+    if by_patient:
+        from maculens.cli.worklist import write_worklist
+
+        asked = analyzer.check_options(options)
+        failures = write_worklist(
+            analyzer, files, asked, table=table, columns=_meanings(column), out=out, reports=reports
+        )
+    else:
+        as_csv = format == "csv" if format else bool(out and out.suffix.lower() == ".csv")
+        failures = analyze_files(
+            analyzer, files, options, out=out, as_csv=as_csv, overlays=overlays
+        )
     raise typer.Exit(1 if failures else 0)
+
+
+def _meanings(columns: list[str] | None) -> dict[str, str]:
+    if not all("=" in each for each in columns or ()):
+        raise typer.BadParameter("Write it as NAME=HEADING.", param_hint="--column")
+    return dict(each.split("=", 1) for each in columns or ())
 
 
 @app.command()
@@ -140,24 +222,40 @@ def train(
     lesion: Annotated[
         list[str] | None, typer.Option(help="A column to learn as a further lesion.")
     ] = None,
+    quality: Annotated[
+        Path | None, typer.Option(help="A table of further images, graded for quality.")
+    ] = None,
+    cache: Annotated[
+        Path | None, typer.Option(help="For the prepared pictures.", show_default="OUT/cache")
+    ] = None,
+    minutes: Annotated[float | None, typer.Option(min=0, help="Stop after this time.")] = None,
+    column: Columns = None,
     changes: Changes = None,
 ) -> None:
     """Train, export, calibrate and evaluate a model. Run it again to resume."""
+    from maculens.datasets.artefacts import Deadline
+
+    deadline = Deadline(minutes)
+
+    from maculens_training.data.index import Tables
     from maculens_training.recipes.schema import read_recipe
     from maculens_training.stages import train_bundle
 
-    folder = train_bundle(
-        read_recipe(recipe, changes or ()),
-        labels,
-        out,
-        report_split=split,
-        start_from=start_from,
-        teachers=teacher or (),
-        classes=classes or (),
-        lesions=lesion or (),
-    )
-    if folder:
-        typer.echo(f"The bundle is in {folder}")
+    try:
+        folder = train_bundle(
+            read_recipe(recipe, changes or ()),
+            Tables(labels, quality, cache, _meanings(column), classes or (), lesion or ()),
+            out,
+            report_split=split,
+            start_from=start_from,
+            teachers=teacher or (),
+            deadline=deadline,
+        )
+    except OutOfTime:
+        typer.echo("The time is up, and the work so far is saved. Run the same command to go on.")
+    else:
+        if folder:
+            typer.echo(f"The bundle is in {folder}")
 
 
 @app.command()
@@ -166,21 +264,40 @@ def calibrate(
     labels: Labels,
     out: Annotated[Path, typer.Option(help="A new folder for the new bundle.")],
     split: Annotated[
-        str | None, typer.Option(help="The split to fit on.", show_default="val")
+        str | None, typer.Option(help="The split to fit on, or all.", show_default="val")
     ] = None,
     risk: Annotated[
         float | None,
-        typer.Option(help="The share of diseased eyes that may be cleared.", show_default="0.01"),
+        typer.Option(
+            help="The share of diseased eyes that may be cleared.", show_default="the bundle's"
+        ),
     ] = None,
+    sensitivity: Annotated[
+        float | None,
+        typer.Option(
+            help="An operating point from the report: the share of diseased patients not to clear."
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="The --out of evaluate, to use its predictions again.")
+    ] = None,
+    column: Columns = None,
     rule: Annotated[
         Literal["risk", "percentile"] | None, typer.Option(show_default="the bundle's")
     ] = None,
 ) -> None:
     """Copy a bundle, with thresholds fitted on your own labels."""
-    from maculens.validation.recalibration import calibrate_bundle
+    from maculens.validation.site import calibrate_bundle
 
-    changes = {k: v for k, v in {"disease_cleared": risk, "rule": rule}.items() if v is not None}
-    calibrate_bundle(bundle, labels, out, split, changes).show()
+    if sensitivity and (risk or rule):
+        raise typer.BadParameter(
+            "It takes the place of --risk and --rule.", param_hint="--sensitivity"
+        )
+    asked = {"disease_cleared": risk, "rule": rule, "sensitivity": sensitivity}
+    changes = {name: value for name, value in asked.items() if value is not None}
+    calibrate_bundle(
+        bundle, labels, out, split, changes, columns=_meanings(column), report=report
+    ).show()
     typer.echo(f"The bundle is in {out}")
 
 
@@ -189,12 +306,27 @@ def evaluate(
     bundle: OneBundle,
     labels: Labels,
     out: Out,
-    split: Annotated[str, typer.Option(help="train, val or test.")] = "test",
+    split: Annotated[
+        str | None,
+        typer.Option(
+            help="train, val, test or all.", show_default="test, or all if there is no split"
+        ),
+    ] = None,
+    prevalence: Annotated[
+        float | None,
+        typer.Option(
+            min=0.0001,
+            max=0.9999,
+            help="The share of your patients with disease.",
+            show_default="the table's",
+        ),
+    ] = None,
+    column: Columns = None,
 ) -> None:
     """Measure a bundle through the serving code, and write report.html and report.json."""
-    from maculens.validation.report import evaluate_bundle
+    from maculens.validation.site import evaluate_bundle
 
-    evaluate_bundle(bundle, labels, split, out)
+    evaluate_bundle(bundle, labels, split, out, columns=_meanings(column), prevalence=prevalence)
     typer.echo(f"The report is {out / 'report.html'}")
 
 
@@ -229,6 +361,7 @@ def openapi(
 
 
 def main() -> None:
+    keep_warnings_quiet()
     try:
         app()
     except (MaculensError, OSError) as error:

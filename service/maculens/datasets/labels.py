@@ -1,67 +1,81 @@
 """Labels to cases: 1, 0 or unknown for each finding, with every fault named before any work."""
 
-import hashlib
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from difflib import get_close_matches
-from pathlib import Path, PureWindowsPath
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
+from rich.progress import track
 
 from maculens.bundle.runtime import usable_cores
-from maculens.bundle.vocabulary import NORMAL, OTHER, Record, Vocabulary
+from maculens.bundle.vocabulary import NORMAL, OTHER, Scale, Vocabulary
+from maculens.datasets.artefacts import NO_DEADLINE, Deadline
 from maculens.datasets.cases import Case
-from maculens.datasets.sheets import SPLIT_NAMES, Row, Sheet, as_name, read_sheet
+from maculens.datasets.index import Index
+from maculens.datasets.sheets import SPLIT_NAMES, Row, Sheet, as_name, eye_of, image_of, read_sheet
 from maculens.datasets.splitting import with_splits
 from maculens.errors import LabelError, RequestError
 from maculens.notices import notice
-from maculens.parallel import Crew
+from maculens.parallel import OrderedPool
 
 _VALUES = {"": math.nan} | dict.fromkeys(("1", "yes", "y", "true"), 1.0)
 _VALUES |= dict.fromkeys(("0", "no", "n", "false"), 0.0)
-_COLUMNS = {"image", "frame", "patient", "split", "source", "source_label", "diagnosis"}
-
-
-class Selection(Record):
-    """The rows whose `source` and `source_label` match."""
-
-    source: re.Pattern[str] = re.compile("(?s).*")
-    source_label: re.Pattern[str] = re.compile("(?s).*")
-
-    def of(self, sheet: Sheet) -> Sheet:
-        return sheet._replace(
-            rows=[
-                row
-                for row in sheet.rows
-                if self.source.fullmatch(row.cells.get("source", "").lower())
-                and self.source_label.fullmatch(row.cells.get("source_label", ""))
-            ]
-        )
+_COLUMNS = {
+    *("image", "frame", "patient", "eye", "split"),
+    *("source", "source_label", "diagnosis", "quality"),
+}
 
 
 def read_cases(source: Path, vocabulary: Vocabulary) -> list[Case]:
     return cases_of(read_sheet(source), vocabulary)
 
 
-def cases_of(sheet: Sheet, vocabulary: Vocabulary) -> list[Case]:
-    """Check each row and decode each image. Without a `split` column, split by patient."""
+def cases_of(
+    sheet: Sheet,
+    vocabulary: Vocabulary,
+    index: Index | None = None,
+    deadline: Deadline = NO_DEADLINE,
+) -> list[Case]:
+    """Check each row and each image. Without a `split` column, split by patient."""
     _check_columns(sheet, vocabulary)
+    known = index or Index()
+    masks = {
+        name: {path.stem: path for path in folder.glob("*.png")}
+        for name in vocabulary.lesions
+        if (folder := sheet.folder / "masks" / name).is_dir()
+    }
 
-    def read(row: Row) -> tuple[Case, bytes]:
+    def read(row: Row) -> Case:
         try:
-            return _inspect(_case(row.cells, sheet, vocabulary))
+            return known.inspected(_case(row.cells, sheet, vocabulary, masks), row)
         except (LabelError, RequestError, OSError) as error:
             raise LabelError(f"{row.where}: {str(error).rstrip('.')}.") from None
 
-    cases, digests = zip(*Crew(usable_cores(), "labels").map(read, sheet.rows), strict=True)
-    firsts, sides, twins = dict[bytes, int](), dict[str, str](), []
-    for index, (row, case, digest) in enumerate(zip(sheet.rows, cases, digests, strict=True)):
+    cases = []
+    try:
+        results = OrderedPool(usable_cores(), "labels").map(read, sheet.rows)
+        for case in track(results, "Reading the images", len(sheet.rows), transient=True):
+            cases.append(case)
+            deadline.check()
+    finally:
+        known.save()
+    twins = _check_sides(sheet.rows, cases)
+    if "split" in sheet.columns:
+        return cases
+    return with_splits(cases, [_kind(row.cells) for row in sheet.rows], twins)
+
+
+def _check_sides(rows: list[Row], cases: list[Case]) -> list[tuple[int, int]]:
+    """Refuse a patient or a picture in two splits, and return the pairs of equal pictures."""
+    firsts, sides, twins = dict[str, int](), dict[str, str](), []
+    for index, (row, case) in enumerate(zip(rows, cases, strict=True)):
         if (side := sides.setdefault(case.patient, case.split)) != case.split:
             known_by = "" if row.cells.get("patient") else ", by file or DICOM Patient ID"
             raise LabelError(f"{row.where}: this {case.split} patient is also in {side}{known_by}.")
-        if (first := firsts.setdefault(digest, index)) != index:
+        if (first := firsts.setdefault(case.digest, index)) != index:
             twin = cases[first]
             message = f"{row.where}: {case.image.name} is the same picture as {twin.image.name}"
             if twin.split != case.split:
@@ -69,9 +83,7 @@ def cases_of(sheet: Sheet, vocabulary: Vocabulary) -> list[Case]:
             differs = (abs(twin.labels - case.labels) == 1).any()
             notice(f"{message}{', with other labels' if differs else ''}.")
             twins.append((first, index))
-    if "split" in sheet.columns:
-        return list(cases)
-    return with_splits(list(cases), [_kind(row.cells) for row in sheet.rows], twins)
+    return twins
 
 
 def _kind(cells: dict[str, str]) -> tuple[str, ...]:
@@ -82,25 +94,37 @@ def _kind(cells: dict[str, str]) -> tuple[str, ...]:
     return as_name(cells.get("diagnosis", "")), *sorted(present)
 
 
+def unused_columns(sheet: Sheet, vocabulary: Vocabulary) -> list[str]:
+    known = {"", *_COLUMNS, *map(as_name, [*vocabulary.findings, *vocabulary.scales])}
+    return [column for column in sheet.columns if column not in known]
+
+
 def unused_findings(sheet: Sheet, vocabulary: Vocabulary) -> list[str]:
     """The yes-or-no columns that name none of the findings."""
-    known = {"", *_COLUMNS, *map(as_name, [*vocabulary.findings, *vocabulary.not_assessed])}
     values = {
         column: {_word(row.cells.get(column, "")) for row in sheet.rows}
-        for column in sheet.columns
-        if column not in known
+        for column in unused_columns(sheet, vocabulary)
+        if column not in map(as_name, vocabulary.not_assessed)
     }
     return [column for column, seen in values.items() if any(seen) and seen <= set(_VALUES)]
 
 
 def by_diagnosis(columns: Iterable[str], vocabulary: Vocabulary) -> bool:
     """Whether a row names one class. Beside columns for independent ones, a diagnosis is a note."""
-    return vocabulary.exclusive or set(columns).isdisjoint(map(as_name, vocabulary.classes))
+    return vocabulary.exclusive or set(columns).isdisjoint(_class_columns(vocabulary))
+
+
+def _class_columns(vocabulary: Vocabulary) -> list[str]:
+    return [*map(as_name, [*vocabulary.classes, *vocabulary.scales])]
 
 
 def diagnoses(vocabulary: Vocabulary) -> list[str]:
     """What a diagnosis cell may hold, blank included."""
-    return ["", *map(as_name, vocabulary.classes), *([] if vocabulary.rivals else [NORMAL, OTHER])]
+    return [
+        "",
+        *map(as_name, vocabulary.classes),
+        *([] if vocabulary.exclusive_count else [NORMAL, OTHER]),
+    ]
 
 
 def _check_columns(sheet: Sheet, vocabulary: Vocabulary) -> None:
@@ -110,34 +134,46 @@ def _check_columns(sheet: Sheet, vocabulary: Vocabulary) -> None:
     for column in unused_findings(sheet, vocabulary):
         if meant := get_close_matches(column, named - set(sheet.columns), 1, 0.65):
             raise LabelError(f"There is no column named {meant[0]}. Rename or remove {column}.")
-    if not {"diagnosis", *map(as_name, vocabulary.classes)} & set(sheet.columns):
-        classes = ", ".join(vocabulary.classes)
+    if not {"diagnosis", "quality", *_class_columns(vocabulary)} & set(sheet.columns):
+        classes = ", ".join(_class_columns(vocabulary))
         raise LabelError(f"The labels need a column named diagnosis, or one of: {classes}.")
 
 
-def _case(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> Case:
-    image = sheet.folder / PureWindowsPath(cells.get("image", "")).as_posix()
-    if not image.is_file():
-        raise LabelError("its image does not exist (paths are relative to the table)")
+def _case(
+    cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary, masks: dict[str, dict[str, Path]]
+) -> Case:
+    image = image_of(cells, sheet)
     if (frame := cells.get("frame")) and not (frame.isdecimal() and int(frame)):
         raise LabelError(f"frame is {frame!r}, and must be a number from 1")
-    masks = {n: sheet.folder / "masks" / n / f"{image.stem}.png" for n in vocabulary.lesions}
+    split = _choice(cells, "split", [*SPLIT_NAMES]) if "split" in sheet.columns else ""
     return Case(
         image=image,
-        split=SPLIT_NAMES[_choice(cells, "split", [*SPLIT_NAMES])]
-        if "split" in sheet.columns
-        else "",
+        split=SPLIT_NAMES.get(split, ""),
         patient=cells.get("patient", "").lower(),
-        source=(cells.get("source") or "all").lower(),
-        source_label=cells.get("source_label", ""),
         labels=np.array(_labels(cells, sheet, vocabulary), np.float32),
-        masks={name: path for name, path in masks.items() if path.exists()},
+        cells=cells,
+        masks={name: paths[image.stem] for name, paths in masks.items() if image.stem in paths},
         frame=int(frame) if frame else None,
+        eye=eye_of(cells) or "",
     )
+
+
+def _graded(cells: dict[str, str], column: str, scale: Scale) -> dict[str, float]:
+    """What a grade says of each of its scale's steps."""
+    ranges = {"": (0, len(scale.steps))} | {str(g): (g, g) for g in range(len(scale.grades))}
+    ranges |= {as_name(name): reach for name, reach in scale.aliases.items()}
+    low, high = ranges[_choice(cells, column, [*ranges])]
+    return {
+        name: 1 if grade <= low else 0 if grade > high else math.nan
+        for grade, name in enumerate(scale.steps, 1)
+    }
 
 
 def _labels(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> list[float]:
     labels = {n: _VALUES[_choice(cells, as_name(n), [*_VALUES])] for n in vocabulary.findings}
+    for name, scale in vocabulary.scales.items():
+        steps = _graded(cells, as_name(name), scale)
+        labels |= {n: value for n, value in steps.items() if as_name(n) not in sheet.columns}
     if not by_diagnosis(sheet.columns, vocabulary):
         return list(labels.values())
     said = {_choice(cells, "diagnosis", diagnoses(vocabulary))} - {""}
@@ -145,7 +181,9 @@ def _labels(cells: dict[str, str], sheet: Sheet, vocabulary: Vocabulary) -> list
     if len(said) > 1:
         raise LabelError(f"{' and '.join(sorted(said))} exclude each other")
     for name, label in vocabulary.classes.items():
-        present = as_name(name) in said or (label.catch_all and NORMAL not in said)
+        present = as_name(name) in said or (
+            label.catch_all and not vocabulary.exclusive and NORMAL not in said
+        )
         labels[name] = present if said else math.nan
     return list(labels.values())
 
@@ -158,14 +196,7 @@ def _choice(cells: dict[str, str], column: str, allowed: list[str]) -> str:
     return value
 
 
+@lru_cache(1024)
 def _word(text: str) -> str:
-    """In any letter case, and a 0 or 1 in any of a spreadsheet's number formats."""
-    return re.sub(r"^([01])([.,]0+)?(e\+0+)?$", r"\1", as_name(text))
-
-
-def _inspect(case: Case) -> tuple[Case, bytes]:
-    """The case with its patient, from the DICOM tags if need be, and a digest of its pixels."""
-    source = case.opened()
-    tagged = str(source.header.get("PatientID") or "").lower() if source.header else ""
-    digest = hashlib.sha256(next(source.frames()).image.tobytes()).digest()
-    return replace(case, patient=case.patient or tagged or str(case.image)), digest
+    """In any letter case, and a digit in any of a spreadsheet's number formats."""
+    return re.sub(r"^(\d)([.,]0+)?(e\+0+)?$", r"\1", as_name(text))

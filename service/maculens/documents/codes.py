@@ -1,10 +1,10 @@
-"""Codes, sentences and ids that the DICOM and FHIR results share."""
+"""Codes and ids that the DICOM and FHIR results share."""
 
 import uuid
 from typing import NamedTuple
 
 from maculens import __version__
-from maculens.analysis.results import Analysis
+from maculens.analysis.results import Analysis, Finding
 from maculens.bundle.vocabulary import Vocabulary
 
 PRIVATE = "99MACULENS"
@@ -17,10 +17,9 @@ class Concept(NamedTuple):
     meaning: str
 
 
-PRESENCE = {
-    True: Concept("52101004", "SCT", "Present"),
-    False: Concept("272519000", "SCT", "Absent"),
-}
+PRESENT = Concept("52101004", "SCT", "Present")
+ABSENT = Concept("272519000", "SCT", "Absent")
+UNDETERMINED = Concept("373068000", "SCT", "Undetermined")
 YES_NO = {True: Concept("373066001", "SCT", "Yes"), False: Concept("373067005", "SCT", "No")}
 SIDES = {"R": Concept("24028007", "SCT", "Right"), "L": Concept("7771000", "SCT", "Left")}
 RETINA = Concept("5665001", "SCT", "Retina")
@@ -37,21 +36,17 @@ def finding_concept(name: str, display: str, vocabulary: Vocabulary | None) -> C
     return private(name, display)
 
 
-def conclusion(analysis: Analysis) -> list[str]:
-    """The referral first, then the diagnosis or why there is none, then the notice."""
-    referral, diagnosis = analysis.referral, analysis.diagnosis
-    lines = ["No referral is indicated by this image."]
-    if referral.required:
-        lines = [f"Refer: {', '.join(referral.reasons)}. Priority: {referral.priority}."]
-    if diagnosis:
-        lines.append(f"{diagnosis.display} (probability {diagnosis.probability:.2f}).")
-    else:
-        lines.append(f"No diagnosis: the image is {analysis.status}. {analysis.detail}")
-    if analysis.scope == "b_scan":
-        lines.append("One B-scan does not speak for the eye.")
-    if analysis.not_assessed:
-        lines.append(f"Not assessed: {', '.join(analysis.not_assessed).replace('_', ' ')}.")
-    return [*lines, analysis.notice]
+def presence(finding: Finding) -> Concept:
+    """What a reader is told is only possible, a machine is not told is there, or is not."""
+    return UNDETERMINED if finding.uncertain else PRESENT if finding.present else ABSENT
+
+
+def diagnosis_concept(analysis: Analysis | None, vocabulary: Vocabulary | None) -> Concept:
+    if not analysis or not (diagnosis := analysis.diagnosis):
+        return Concept("110531", "DCM", "Insufficient quality for interpretation")
+    if diagnosis.uncertain:
+        return UNDETERMINED
+    return finding_concept(diagnosis.label, diagnosis.display, vocabulary)
 
 
 def algorithm_version(analysis: Analysis) -> str:
@@ -62,4 +57,8 @@ def algorithm_version(analysis: Analysis) -> str:
 
 
 def derived_id(*parts: object) -> uuid.UUID:
-    return uuid.uuid5(_NAMESPACE, "|".join(map(str, (__version__, *parts))))
+    return uuid.uuid5(_NAMESPACE, "|".join(map(ascii, parts)))
+
+
+def derived_uid(*parts: object) -> str:
+    return f"2.25.{derived_id(*parts).int}"

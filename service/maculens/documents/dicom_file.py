@@ -1,77 +1,121 @@
-"""Whose result this is: the patient and study copied from the source, and repeatable UIDs."""
+"""A result as a DICOM file of its source's patient and study.
 
-import io
-from typing import Any
+It is encoded here, in explicit little endian and UTF-8. pydicom would take longer over a report
+than the analysis does, and would check each of the patient's values under the program's settings.
+"""
 
-from pydicom import DataElement, Dataset, dcmwrite
-from pydicom.valuerep import STR_VR
+import hashlib
+import struct
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+from pydicom.datadict import dictionary_VR, tag_for_keyword
+from pydicom.uid import ExplicitVRLittleEndian
 
 from maculens import __version__
-from maculens.analysis.results import Analysis
-from maculens.documents.codes import derived_id
-from maculens.errors import NoDicomReport
-from maculens.imaging.dicom.tags import ALWAYS_COPIED, COPIED_IF_PRESENT, MANUFACTURER, UIDS
+from maculens.documents.codes import Concept, derived_uid
+from maculens.imaging.dicom.tags import ALWAYS_COPIED, MANUFACTURER
+from maculens.imaging.header import Header
 
-UTF_8 = "ISO_IR 192"
-
-
-def check_reportable(header: Dataset | None) -> Dataset:
-    if header is None or not all(isinstance(header.get(k), str) and header.get(k) for k in UIDS):
-        raise NoDicomReport(
-            "A DICOM report needs a DICOM source with study, series and instance UIDs. "
-            "Ask for JSON or FHIR."
-        )
-    return header
+Attributes = Mapping[str, Any]
+"""Values by keyword. A sequence is a list of these."""
+_NUMBERS = {"US": "<H", "UL": "<I"}
 
 
-def anonymous_reference(header: Dataset) -> Dataset:
-    """The source as highdicom is shown it. It rejects real faults, such as a sex of "U"."""
-    reference = Dataset()
-    for keyword in (*UIDS, "Rows", "Columns", *ALWAYS_COPIED):
-        setattr(reference, keyword, None if keyword in ALWAYS_COPIED else header.get(keyword))
-    return reference
+class Series(NamedTuple):
+    uid: str
+    number: int
+    description: str
 
 
-def derived_uid(*parts: object) -> str:
-    return f"2.25.{derived_id(*parts).int}"
+class DicomFile(NamedTuple):
+    sop_class: str
+    series_uid: str
+    uid: str
+    data: bytes
 
 
-def naming(kind: str, series_number: int, analysis: Analysis, header: Dataset) -> dict[str, Any]:
-    """highdicom's arguments. A retry gives the same UIDs, so the PACS keeps one copy."""
-    version = (kind, analysis.model and analysis.model.sha256, analysis.laterality)
-    return {
-        "series_instance_uid": derived_uid(header.StudyInstanceUID, *version, "series"),
-        "sop_instance_uid": derived_uid(header.SOPInstanceUID, *version),
-        "series_number": series_number,
-        "instance_number": 1,
-        "series_description": f"Maculens {kind} (research use)",
-        "manufacturer": MANUFACTURER,
-        "software_versions": __version__,
-        "specific_character_set": UTF_8,
-    }
+def dicom_file(sop_class: str, series: Series, header: Header, content: Attributes) -> DicomFile:
+    """Its UID is a hash of all but the time of writing, so one UID means one content."""
+    elements = _elements(
+        {
+            **dict.fromkeys(ALWAYS_COPIED, ""),
+            **header.identity,
+            **{keyword: [item] for keyword, item in header.issuers.items()},
+            "SpecificCharacterSet": "ISO_IR 192",
+            "SOPClassUID": sop_class,
+            "StudyInstanceUID": header.study_uid,
+            "SeriesInstanceUID": series.uid,
+            "SeriesNumber": series.number,
+            "SeriesDescription": series.description,
+            "InstanceNumber": 1,
+            "Manufacturer": MANUFACTURER,
+            "SoftwareVersions": __version__,
+            **content,
+        }
+    )
+    uid, now = derived_uid(hashlib.sha256(_joined(elements)).hexdigest()), datetime.now()
+    stamps = {"SOPInstanceUID": uid, "ContentDate": f"{now:%Y%m%d}", "ContentTime": f"{now:%H%M%S}"}
+    meta = _encoded(
+        {
+            "FileMetaInformationVersion": b"\0\1",
+            "MediaStorageSOPClassUID": sop_class,
+            "MediaStorageSOPInstanceUID": uid,
+            "TransferSyntaxUID": ExplicitVRLittleEndian,
+            "ImplementationClassUID": derived_uid("implementation"),
+        }
+    )
+    start = bytes(128) + b"DICM" + _encoded({"FileMetaInformationGroupLength": len(meta)}) + meta
+    return DicomFile(sop_class, series.uid, uid, start + _joined(elements | _elements(stamps)))
 
 
-def copy_patient(result: Dataset, header: Dataset) -> Dataset:
-    for keyword in (*ALWAYS_COPIED, *COPIED_IF_PRESENT):
-        if keyword in header:
-            setattr(result, keyword, _as_text(header[keyword]))
-    return result
+def coded(concept: Concept) -> list[Attributes]:
+    """A code sequence's value."""
+    return [
+        {
+            "CodeValue" if len(concept.value) <= 16 else "LongCodeValue": concept.value,
+            "CodingSchemeDesignator": concept.scheme,
+            "CodeMeaning": concept.meaning[:64],
+        }
+    ]
 
 
-def _as_text(element: DataElement) -> object:
-    """Decoded with the source's character set, so that it is written again as UTF-8."""
-    if element.VR not in ("SQ", *STR_VR):
-        return element.value
-    if element.VR != "SQ":
-        return str(element.value) if element.VM == 1 else [*map(str, element.value or [])]
-    copies = [Dataset() for _ in element.value]
-    for copy, item in zip(copies, element.value, strict=True):
-        for inner in item:
-            copy.add_new(inner.tag, inner.VR, _as_text(inner))
-    return copies
+def reference(sop_class: str, uid: str) -> dict[str, Any]:
+    return {"ReferencedSOPClassUID": sop_class, "ReferencedSOPInstanceUID": uid}
 
 
-def to_bytes(dataset: Dataset) -> bytes:
-    saved = io.BytesIO()
-    dcmwrite(saved, dataset)
-    return saved.getvalue()
+def _encoded(attributes: Attributes) -> bytes:
+    return _joined(_elements(attributes))
+
+
+def _joined(elements: dict[int, bytes]) -> bytes:
+    return b"".join(elements[tag] for tag in sorted(elements))
+
+
+def _elements(attributes: Attributes) -> dict[int, bytes]:
+    elements = {}
+    for keyword, value in attributes.items():
+        tag, vr, start = _entry(keyword)
+        if vr == "SQ":
+            items = map(_encoded, value)
+            body = b"".join(b"\xfe\xff\x00\xe0" + struct.pack("<I", len(i)) + i for i in items)
+        elif vr in _NUMBERS:
+            body = struct.pack(_NUMBERS[vr], value)
+        else:
+            body = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+        if len(body) % 2:
+            body += b"\0" if vr in ("UI", "OB") else b" "
+        elements[tag] = start + struct.pack("<I" if len(start) == 8 else "<H", len(body)) + body
+    return elements
+
+
+@cache
+def _entry(keyword: str) -> tuple[int, str, bytes]:
+    """An element's tag and VR, and its bytes as far as the length (PS3.5 7.1.2)."""
+    tag = tag_for_keyword(keyword)
+    assert tag is not None
+    vr = dictionary_VR(tag)[:2]
+    start = struct.pack("<HH2s", tag >> 16, tag & 0xFFFF, vr.encode())
+    return tag, vr, start + (b"\0\0" if vr in ("SQ", "OB", "UT", "UC", "UR") else b"")

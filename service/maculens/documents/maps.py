@@ -5,12 +5,12 @@ import io
 
 import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from maculens.analysis.results import ActivationMap
 from maculens.bundle.sampling import Scores
-from maculens.imaging.preparation import Box
-from maculens.imaging.source import Picture
+from maculens.imaging.samples import resized
+from maculens.imaging.source import Box, Picture
 
 OVERLAY_SIDE = 512
 CYAN = (0, 229, 255)  # absent from a retina, and distinct from its red for colour-blind readers
@@ -23,19 +23,26 @@ class Canvas:
 
     def __init__(self, picture: Picture, side: int = OVERLAY_SIDE) -> None:
         self._scale = side / max(picture.width, picture.height)
-        size = [max(round(length * self._scale), 1) for length in (picture.width, picture.height)]
-        resized = picture.image.resize(
-            (size[0], size[1]), Image.Resampling.BILINEAR, reducing_gap=2
-        )
-        self.image = resized.convert("RGB")
-        self.image.info = {}
+        width, height = (max(round(n * self._scale), 1) for n in (picture.width, picture.height))
+        self.image = Image.fromarray(resized(picture.pixels, (width, height))).convert("RGB")
 
-    def draw(self, levels: Image.Image, box: Box, colour: Colour = CYAN) -> Image.Image:
+    def draw(
+        self,
+        levels: Image.Image,
+        box: Box,
+        colour: Colour = CYAN,
+        ring: tuple[int, int] | None = None,
+    ) -> Image.Image:
+        """A ring marks a place even where the picture is printed without colour."""
         left, top, right, bottom = (round(edge * self._scale) for edge in box)
         size = (max(right - left, 1), max(bottom - top, 1))
         opacity = levels.point(lambda level: level * 0.6).resize(size, Image.Resampling.BILINEAR)
         drawn = self.image.copy()
         drawn.paste(colour, (left, top), opacity)
+        if ring:
+            pen, centre = ImageDraw.Draw(drawn), (ring[0] * self._scale, ring[1] * self._scale)
+            pen.circle(centre, 24, outline="black", width=7)
+            pen.circle(centre, 22, outline="white", width=3)
         return drawn
 
 
@@ -65,14 +72,18 @@ def render_map(
 
 
 def render_preview(picture: Picture, side: int) -> str:
-    return encode_jpeg(Canvas(picture, min(side, max(picture.image.size))).image)
+    return encode_jpeg(Canvas(picture, min(side, max(picture.pixels.shape[:2]))).image)
 
 
 def read_levels(activation_map: ActivationMap) -> Image.Image:
     return Image.open(io.BytesIO(base64.b64decode(activation_map.png)))
 
 
-def encode_jpeg(image: Image.Image) -> str:
+def jpeg_of(image: Image.Image) -> bytes:
     saved = io.BytesIO()
     image.save(saved, "JPEG", quality=85)
-    return base64.b64encode(saved.getvalue()).decode()
+    return saved.getvalue()
+
+
+def encode_jpeg(image: Image.Image) -> str:
+    return base64.b64encode(jpeg_of(image)).decode()

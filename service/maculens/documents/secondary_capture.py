@@ -1,84 +1,80 @@
-"""A result as a picture that any viewer shows: the conclusion, the image and each present map."""
+"""A result as a picture that any viewer shows: the conclusion, the image and each finding's map."""
 
 import math
 import textwrap
-from itertools import islice
 
-import numpy as np
-from highdicom import sc
-from PIL import Image, ImageDraw, ImageFont
-from pydicom import Dataset, uid
+from PIL import Image as Pillow
+from PIL import ImageDraw, ImageFont
+from pydicom.uid import SecondaryCaptureImageStorage
 
-from maculens.analysis.results import Analysis
-from maculens.bundle.vocabulary import NORMAL
-from maculens.documents.codes import SIDES, conclusion
-from maculens.documents.identity import check_reportable, copy_patient, naming
-from maculens.documents.maps import Canvas, read_levels
-from maculens.imaging.source import Source
+from maculens.analysis import wording
+from maculens.documents.dicom_file import DicomFile, dicom_file, reference
+from maculens.documents.maps import OVERLAY_SIDE, read_levels
+from maculens.documents.series import image_series
+from maculens.documents.visit import Image
 
-TILE, COLUMNS, LINE = 512, 2, 28
+COLUMNS, LINE, MARGIN = 2, 26, 8
+LETTERS = 46  # across a tile
 
 
-def secondary_capture(analysis: Analysis, source: Source) -> Dataset:
-    header = check_reportable(source.header)
-    capture = sc.SCImage(
-        np.asarray(overlay_sheet(analysis, source)),
-        photometric_interpretation="RGB",
-        bits_allocated=8,
-        coordinate_system="PATIENT",
-        study_instance_uid=header.StudyInstanceUID,
-        patient_orientation=("L", "F"),
-        transfer_syntax_uid=uid.ExplicitVRLittleEndian,
-        **naming("overlay", 9002, analysis, header),
+def secondary_capture(image: Image) -> DicomFile:
+    sheet, header = overlay_sheet(image), image.header
+    content = {
+        "Modality": "OT",
+        "ConversionType": "WSD",
+        "ImageType": "DERIVED\\SECONDARY",
+        "PatientOrientation": "",
+        "Laterality": image.instance.laterality or "",
+        "BurnedInAnnotation": "YES",
+        "SourceImageSequence": [reference(header.sop_class, header.instance_uid)],
+        "SamplesPerPixel": 3,
+        "PhotometricInterpretation": "RGB",
+        "PlanarConfiguration": 0,
+        "Rows": sheet.height,
+        "Columns": sheet.width,
+        "BitsAllocated": 8,
+        "BitsStored": 8,
+        "HighBit": 7,
+        "PixelRepresentation": 0,
+        "PixelData": sheet.tobytes(),
+    }
+    return dicom_file(
+        SecondaryCaptureImageStorage, image_series("findings", image), header, content
     )
-    # highdicom insists on an orientation, which a sheet of tiles does not have.
-    capture.PatientOrientation = []
-    capture.Laterality = analysis.laterality or ""
-    capture.BurnedInAnnotation = "YES"
-    reference = Dataset()
-    reference.ReferencedSOPClassUID = header.SOPClassUID
-    reference.ReferencedSOPInstanceUID = header.SOPInstanceUID
-    capture.SourceImageSequence = [reference]
-    return copy_patient(capture, header)
 
 
-def overlay_sheet(analysis: Analysis, source: Source) -> Image.Image:
-    tiles = _tiles(analysis, source)
-    lines = [part for line in conclusion(analysis) for part in textwrap.wrap(line, 96)]
-    top, row_height = LINE * (len(lines) + 1), tiles[0][1].height + LINE
-    sheet = Image.new("RGB", (COLUMNS * TILE, top + row_height * math.ceil(len(tiles) / COLUMNS)))
+def overlay_sheet(image: Image) -> Pillow.Image:
+    assert image.result
+    tiles = [(textwrap.wrap(caption, LETTERS), tile) for caption, tile in _tiles(image)]
+    lines = [
+        part
+        for line in wording.conclusion(image.result)
+        for part in textwrap.wrap(line, 2 * LETTERS)
+    ]
+    top, captions = LINE * (len(lines) + 1), LINE * max(len(caption) for caption, _ in tiles)
+    row_height = captions + max(tile.height for _, tile in tiles) + MARGIN
+    size = (COLUMNS * OVERLAY_SIDE, top + row_height * math.ceil(len(tiles) / COLUMNS))
+    sheet = Pillow.new("RGB", size)
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(20)
-    for index, line in enumerate(lines):
-        draw.text((8, 8 + index * LINE), line, "white", font)
+
+    def write(text: list[str], left: int, upper: int) -> None:
+        for index, line in enumerate(text):
+            draw.text((left + MARGIN, upper + index * LINE), line, "white", font)
+
+    write(lines, 0, MARGIN)
     for index, (caption, tile) in enumerate(tiles):
-        left, upper = index % COLUMNS * TILE, top + index // COLUMNS * row_height
-        draw.text((left + 8, upper + 2), caption, "white", font)
-        sheet.paste(tile, (left, upper + LINE))
+        left, upper = index % COLUMNS * OVERLAY_SIDE, top + index // COLUMNS * row_height
+        write(caption, left, upper)
+        sheet.paste(tile, (left, upper + captions))
     return sheet
 
 
-def _tiles(analysis: Analysis, source: Source) -> list[tuple[str, Image.Image]]:
-    maps = [
-        (finding, finding.map, finding.map.frame or 1)
-        for name, finding in analysis.findings.items()
-        if finding.map and finding.present and name != NORMAL
-    ]
-    shown = (analysis.deciding_frames or [1])[0]
-    wanted = {shown, *(frame for *_, frame in maps)}
-    pictures = enumerate(islice(source.frames(), max(wanted)), 1)
-    canvases = {frame: Canvas(picture, TILE) for frame, picture in pictures if frame in wanted}
-
-    def captioned(text: str, frame: int) -> str:
-        return f"{text}, B-scan {frame}" if source.count > 1 else text
-
-    eye = f"{SIDES[analysis.laterality].meaning} eye" if analysis.laterality else "Eye not stated"
-    return [
-        (captioned(eye, shown), canvases[shown].image),
-        *(
-            (
-                captioned(f"{finding.display}: {finding.probability:.2f}", frame),
-                canvases[frame].draw(read_levels(drawn), drawn.box),
-            )
-            for finding, drawn, frame in maps
-        ),
-    ]
+def _tiles(image: Image) -> list[tuple[str, Pillow.Image]]:
+    eye = wording.EYES[image.instance.laterality]
+    tiles = [(image.captioned(eye, image.shown_frame), image.canvases[image.shown_frame].image)]
+    for finding in image.concerning():
+        if drawn := finding.map:
+            frame, words = drawn.frame or 1, wording.about_finding(finding)
+            marked = image.canvases[frame].draw(read_levels(drawn), drawn.box)
+            tiles.append((image.captioned(words, frame), marked))
+    return tiles

@@ -1,119 +1,226 @@
-"""The configured PACS, over DICOMweb. Its errors become ours here."""
+"""The configured PACS, over DICOMweb. What it returns is checked against what was asked for."""
 
-import logging
-from collections.abc import Iterator
+import json
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, Self
+from urllib.parse import quote, urlencode
+from xml.etree import ElementTree
 
-import requests
-from dicomweb_client.api import DICOMwebClient
-from pydicom import Dataset
-from urllib3.exceptions import ReadTimeoutError
-
-from maculens.documents.identity import to_bytes
-from maculens.errors import PacsFailed, PacsTimeout, RequestError, StudyNotFound
+from maculens.documents.dicom_file import DicomFile
+from maculens.errors import PacsFailed, StudyNotFound, UnreadableFile
+from maculens.imaging.decoding import header_in
+from maculens.imaging.dicom.elements import Elements, JsonElements
+from maculens.imaging.dicom.tags import header_of
+from maculens.imaging.header import Header
+from maculens.pacs.transport import UNUSABLE, Reply, Transport
 from maculens.settings import Settings
 
-# It logs URLs, which hold UIDs.
-logging.getLogger("dicomweb_client").setLevel(logging.CRITICAL + 1)
-TRANSFER_TIMEOUTS = 10  # how many times the timeout one whole reply may take
+PAGE = 100
+LARGEST_LISTING = 64_000_000
+_JSON = {"Accept": "application/dicom+json"}
+_AS_STORED = 'multipart/related; type="application/dicom"; transfer-syntax=*'
+_NOT_OFFERED = (400, 404, 405, 501)
+_DUPLICATE = (45070, 0x0111)  # Azure's reason, and the standard's
+
+
+class Found(NamedTuple):
+    uid: str
+    instances: float | None
 
 
 class Pacs:
-    def __init__(self, settings: Settings, request_id: str | None = None) -> None:
-        self._settings = settings
-        self._session = session = requests.Session()
-        # The address comes from the settings alone: no proxy variable, no redirect.
-        session.trust_env, session.max_redirects = False, 0
-        session.verify = str(settings.pacs_ca) if settings.pacs_ca else True
-        session.hooks["response"].append(self._bound)
-        if request_id:
-            session.headers["X-Request-ID"] = request_id
-        if settings.pacs_username:
-            password = settings.pacs_password.get_secret_value()
-            session.auth = requests.auth.HTTPBasicAuth(
-                settings.pacs_username.encode(), password.encode()
-            )
-        if settings.pacs_token:
-            session.headers["Authorization"] = f"Bearer {settings.pacs_token.get_secret_value()}"
-        self._client = DICOMwebClient(
-            str(settings.pacs_url).rstrip("/"),
-            session,
-            # Above this size it sends a generator, which a retry would find empty.
-            chunk_size=settings.limits.image_bytes,
-            permissive_uid=True,
-            timeout=settings.pacs_timeout,
+    """For one thread. `hold` is told of each piece of a reply, as it arrives."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        request_id: str | None = None,
+        hold: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._limits, self._transport = settings.limits, Transport(settings, request_id, hold)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._transport.close()
+
+    def find_studies(self, modalities: Sequence[str], since: str | None) -> list[Found]:
+        found = {}
+        for modality in modalities:
+            query = {"ModalitiesInStudy": modality, "includefield": "00201208"}
+            for row in self._search(
+                "studies", query | ({"StudyDate": f"{since}-"} if since else {}), "StudyInstanceUID"
+            ):
+                uid, listed = row.text("StudyInstanceUID"), row.texts("ModalitiesInStudy")
+                if not listed or modality in listed:  # some ignore a key that they cannot match
+                    found[uid] = Found(uid, row.number("NumberOfStudyRelatedInstances"))
+        return list(found.values())
+
+    def list_study(self, study: str) -> list[Header]:
+        """Each instance's header. Unlike a search, metadata is never cut into pages."""
+        path = study_path(study)
+        reply = self._get(f"{path}/metadata", 204, *_NOT_OFFERED)
+        replies = [reply]
+        if reply.status in _NOT_OFFERED:  # AWS HealthImaging has it only for a series
+            series = self._search(f"{path}/series", {}, "SeriesInstanceUID", 404)
+            replies = [
+                self._get(f"{study_path(study, row.text('SeriesInstanceUID'))}/metadata")
+                for row in series
+            ]
+        with _understanding():
+            listed = {h.instance_uid: h for each in replies for h in map(header_of, _rows(each))}
+        if not listed:
+            raise StudyNotFound("The PACS has no study with this UID.")
+        if any(
+            not (h.instance_uid and h.series_uid) or h.study_uid not in ("", study)
+            for h in listed.values()
+        ):
+            raise PacsFailed("The PACS listed an instance without its UIDs, or of another study.")
+        return sorted(
+            listed.values(), key=lambda h: (h.series_number, h.series_uid, h.number, h.instance_uid)
         )
-        self._client.set_http_retry_params(True, settings.pacs_attempts, 200)
 
-    def close(self) -> None:
-        self._session.close()
+    def fetch(self, study: str, listed: Header, *, may_be_lost: bool = False) -> bytes:
+        """With `may_be_lost`, the PACS's word that it cannot give the file is the file's fault."""
+        reply = self._transport.call(
+            study_path(study, listed.series_uid, listed.instance_uid),
+            {"Accept": _AS_STORED},
+            expected=(200, 400, 404, 406, 410) if may_be_lost else (200,),
+            limit=self._limits.volume_bytes,
+        )
+        if reply.status != 200:
+            raise UnreadableFile("The PACS lists this file, but cannot give it. Send it again.")
+        if len(reply.parts) != 1:
+            raise PacsFailed(UNUSABLE)
+        # A file with no readable header fails later, as damaged.
+        given = header_in(reply.parts[0], self._limits)
+        if given != Header() and not _is_as_listed(given, listed, study):
+            raise PacsFailed("The PACS returned another instance than the one that was asked for.")
+        return reply.parts[0]
 
-    def list_study(self, study: str) -> list[Dataset]:
-        """Each instance's header. Unlike a search, this is never cut into pages."""
-        with _calling(missing_is_404=True):
-            listed = self._client.retrieve_study_metadata(study)
-            if not listed:
-                raise StudyNotFound(_NO_STUDY)
-            return [Dataset.from_json({k: v for k, v in d.items() if k in _LISTED}) for d in listed]
-
-    def fetch(self, study: str, listed: Dataset) -> bytes:
-        with _calling():
-            series, instance = listed.SeriesInstanceUID, listed.SOPInstanceUID
-            return to_bytes(self._client.retrieve_instance(study, series, instance))
-
-    def store(self, results: list[Dataset]) -> None:
-        with _calling():
-            receipt = self._client.store_instances(results)
-            stored = {i.ReferencedSOPInstanceUID for i in receipt.get("ReferencedSOPSequence", [])}
-        if not stored >= {result.SOPInstanceUID for result in results}:
+    def store(self, results: Sequence[DicomFile]) -> None:
+        """One that the PACS already holds counts as stored, since its UID is a hash of it."""
+        boundary = uuid.uuid4().hex
+        head = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n".encode()
+        body = b"".join(
+            [*(p for r in results for p in (head, r.data, b"\r\n")), f"--{boundary}--".encode()]
+        )
+        content_type = f'multipart/related; type="application/dicom"; boundary={boundary}'
+        reply = self._transport.call(
+            "studies",
+            _JSON | {"Content-Type": content_type},
+            expected=(200, 202, 409),
+            limit=LARGEST_LISTING,
+            body=body,
+        )
+        with _understanding():
+            stored = _confirmed(reply, results)
+        if reply.status == 409 and not stored and len(results) > 1:  # it did not say which it holds
+            for result in results:
+                self.store([result])
+            return
+        if not stored >= {result.uid for result in results}:
             raise PacsFailed("The PACS did not confirm that it stored the results. Try again.")
 
-    def _bound(self, response: requests.Response, **_: Any) -> None:
-        """requests limits neither the size of a reply nor the time that the whole of it takes."""
-        chunks = response.iter_content(1 << 20)
-        deadline = monotonic() + TRANSFER_TIMEOUTS * self._settings.pacs_timeout
-        limits = self._settings.limits
+    def _get(self, path: str, *tolerated: int) -> Reply:
+        return self._transport.call(path, _JSON, expected=(200, *tolerated), limit=LARGEST_LISTING)
 
-        def bounded(*_: Any, **__: Any) -> Iterator[bytes]:
-            size = 0
-            for chunk in chunks:
-                size += len(chunk)
-                limits.check_bytes(size, volume=True)
-                if monotonic() > deadline:
-                    raise requests.Timeout
-                yield chunk
+    def _search(
+        self, path: str, query: Mapping[str, str], key: str, *tolerated: int
+    ) -> list[Elements]:
+        """A page may be shorter than was asked, so only one with nothing new is the last."""
+        rows: dict[str, Elements] = {}
+        offset = 0
+        while True:
+            reply = self._get(
+                f"{path}?{urlencode({**query, 'limit': PAGE, 'offset': offset})}", 204, *tolerated
+            )
+            with _understanding():
+                page = _rows(reply)
+                new = {row.text(key): row for row in page if row.text(key) not in rows}
+            if not new:
+                break
+            rows, offset = rows | new, offset + len(page)
+        return list(rows.values())
 
-        response.iter_content = bounded  # type: ignore[method-assign]
-        response.content  # noqa: B018 (reads and keeps the body)
-        del response.iter_content
 
-
-_NO_STUDY = "The PACS has no study with this UID."
-# SOP Class UID, SOP Instance UID, Manufacturer, Series Instance UID
-_LISTED = ("00080016", "00080018", "00080070", "0020000E")
+def study_path(*uids: str) -> str:
+    """Of a study, a series or an instance. No UID, however odd, leads anywhere else."""
+    steps = (quote(uid, "") if uid.strip(".") else "-" for uid in uids)
+    return "/".join(
+        f"{level}/{step}"
+        for level, step in zip(("studies", "series", "instances"), steps, strict=False)
+    )
 
 
 @contextmanager
-def _calling(*, missing_is_404: bool = False) -> Iterator[None]:
+def _understanding() -> Iterator[None]:
     try:
         yield
-    except RequestError:
-        raise
-    except requests.HTTPError as error:
-        status = getattr(error.response, "status_code", None)
-        if status == 404 and missing_is_404:
-            raise StudyNotFound(_NO_STUDY) from None
-        raise PacsFailed(
-            f"The PACS answered {status}. Check its address and credentials."
-        ) from None
-    except requests.exceptions.SSLError:
-        raise PacsFailed("The PACS's certificate is not trusted. Set MACULENS_PACS_CA.") from None
-    except Exception as error:  # a connection that broke, or a reply that is not DICOMweb
-        # requests reports a timeout within the body as a connection error.
-        if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
-            raise PacsTimeout("The PACS did not answer in time. Try again.") from None
-        raise PacsFailed(
-            "The PACS cannot be reached, or its reply is unusable. Try again."
-        ) from None
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        KeyError,
+        IndexError,
+        RecursionError,
+        ElementTree.ParseError,
+    ):
+        raise PacsFailed(UNUSABLE) from None
+
+
+def _rows(reply: Reply) -> list[Elements]:
+    if reply.status != 200 or not reply.parts[0].strip():
+        return []
+    return [JsonElements(dict(row)) for row in json.loads(reply.parts[0])]
+
+
+def _is_as_listed(given: Header, listed: Header, study: str) -> bool:
+    pairs = (
+        (listed.sop_class, given.sop_class),
+        (listed.identity.get("PatientID"), given.identity.get("PatientID")),
+        (study, given.study_uid),
+    )
+    # What the listing left out cannot be checked, and a cut file may have lost its own.
+    return given.instance_uid == listed.instance_uid and all(
+        not a or not b or a == b for a, b in pairs
+    )
+
+
+def _confirmed(reply: Reply, results: Sequence[DicomFile]) -> set[str]:
+    """The UIDs that a receipt, in JSON or XML, names as stored or as held already."""
+    (text,) = reply.parts
+    fields = (
+        _from_xml(ElementTree.fromstring(text))
+        if text.lstrip().startswith(b"<")
+        else json.loads(text)
+    )
+    fields = fields[0] if isinstance(fields, list) else fields
+    receipt, said = JsonElements(fields), b"already exists" in text.lower()
+    if reply.status == 409 and said and len(results) == 1:
+        return {results[0].uid}
+    failed = zip(
+        receipt.items("FailedSOPSequence"), fields.get("00081198", {}).get("Value", ()), strict=True
+    )
+    held = [
+        item
+        for item, raw in failed
+        if item.number("FailureReason") in _DUPLICATE or "already exists" in str(raw).lower()
+    ]
+    return {
+        item.text("ReferencedSOPInstanceUID")
+        for item in (*receipt.items("ReferencedSOPSequence"), *held)
+    }
+
+
+def _from_xml(item: ElementTree.Element) -> dict[str, Any]:
+    """PS3.19's native model, as DICOM JSON."""
+    return {
+        attribute.attrib["tag"].upper(): {
+            "Value": [_from_xml(v) if v.tag.endswith("Item") else v.text for v in attribute]
+        }
+        for attribute in item
+    }

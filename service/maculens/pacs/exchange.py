@@ -1,93 +1,88 @@
-"""What happens to each instance that a PACS pushes, or that is pulled from it."""
+"""A study that is pulled from the PACS, and instances that it pushes, with their results stored."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 
-from pydicom import Dataset
-
-from maculens.analysis.results import Analysis, Options, Problem
-from maculens.analysis.study import Instance
-from maculens.analyzer import Analyzer
-from maculens.documents.identity import check_reportable
+from maculens.analysis.clearing import SIDES
+from maculens.analyzer import NO_MODEL
+from maculens.documents.dicom_file import DicomFile
 from maculens.documents.secondary_capture import secondary_capture
-from maculens.documents.structured_report import structured_report
-from maculens.errors import (
-    MalformedUpload,
-    NoPixels,
-    NotAnImage,
-    OwnResult,
-    RequestError,
-    UploadTooLarge,
-)
-from maculens.imaging.decoding import format_of, open_source
-from maculens.imaging.dicom import read_header, tags
-from maculens.imaging.raster import decoding
-from maculens.imaging.source import Source
+from maculens.documents.structured_report import image_report
+from maculens.documents.study_files import study_files
+from maculens.documents.visit import Image, Visit
+from maculens.errors import MalformedUpload, NoDicomReport, NotAnImage, RequestError, UploadTooLarge
+from maculens.imaging.decoding import format_of
+from maculens.imaging.header import Header, Laterality
 from maculens.pacs.client import Pacs
+from maculens.visits import File, Visits
 
-MAX_INSTANCES = 512
-
-
-class Exchange:
-    """One request's dealings with the PACS. A fault of the PACS fails the request as a whole."""
-
-    def __init__(
-        self, pacs: Pacs, analyzer: Analyzer, read: Callable[[Source, Options], Analysis]
-    ) -> None:
-        self._pacs, self._analyzer, self._read = pacs, analyzer, read
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pacs.close()
-
-    def pull(self, study: str, *, store: bool) -> list[Instance]:
-        listed = self._pacs.list_study(study)
-        wanted = [not tags.is_own_result(h) and not tags.why_unsupported(h) for h in listed]
-        if sum(wanted) > MAX_INSTANCES:
-            raise UploadTooLarge(f"The study has more than {MAX_INSTANCES} images.")
-        return [
-            self.take(self._pacs.fetch(study, header), study, store=store)
-            if fetch
-            else Instance(outcome="skipped", **_uids(header))
-            for header, fetch in zip(listed, wanted, strict=True)
-        ]
-
-    def take(self, data: bytes, study: str | None, *, store: bool) -> Instance:
-        limits = self._analyzer.limits
-        uids = {}
-        try:
-            if format_of(data) != "DICOM":
-                raise NotAnImage("The instance is not a DICOM file.")
-            with decoding(limits):
-                header, _ = read_header(data, limits)
-                uids = _uids(header)
-                if study and header.get("StudyInstanceUID") != study:
-                    raise MalformedUpload("The instance belongs to another study.")
-            source = open_source(data, limits)
-            analysis = self._read(source, Options())
-            if analysis.status == "unsupported":
-                return Instance(outcome="skipped", result=analysis, **uids)
-            if store:
-                check_reportable(header)
-        except RequestError as error:
-            outcome = "skipped" if isinstance(error, NoPixels | OwnResult) else "failed"
-            return Instance(outcome=outcome, problem=Problem.of(error), **uids)
-        results: list[Dataset] = []
-        if store:
-            results.append(
-                structured_report(analysis, header, self._analyzer.vocabulary_of(analysis))
-            )
-            if analysis.diagnosis:
-                results.append(secondary_capture(analysis, source))
-            self._pacs.store(results)
-        stored = [result.SOPInstanceUID for result in results]
-        return Instance(outcome="analysed", result=analysis, stored=stored, **uids)
+MAX_INSTANCES = 2048
 
 
-def _uids(header: Dataset) -> dict[str, Any]:
-    return {
-        "sop_instance_uid": str(header.get("SOPInstanceUID", "")) or None,
-        "sop_class_uid": str(header.get("SOPClassUID", "")) or None,
-    }
+def pull(
+    pacs: Pacs,
+    visits: Visits,
+    study: str,
+    listed: Sequence[Header],
+    expected: Collection[Laterality] = SIDES,
+    *,
+    may_be_lost: bool = False,
+) -> Visit:
+    """A fault of the PACS fails it as a whole."""
+    if sum(not (header.own or header.exclusion) for header in listed) > MAX_INSTANCES:
+        raise UploadTooLarge(f"The study has more than {MAX_INSTANCES} images.")
+    fetch = partial(pacs.fetch, study, may_be_lost=may_be_lost)
+    files = [File(partial(fetch, header), replace(header, study_uid=study)) for header in listed]
+    return visits.read(files, expected)
+
+
+def lacks_a_model(visit: Visit) -> bool:
+    return any(image.result and image.result.cause == NO_MODEL for image in visit.images)
+
+
+def report(
+    pacs: Pacs,
+    visit: Visit,
+    listed: Sequence[Header],
+    forward: Callable[[list[DicomFile]], None] | None = None,
+) -> None:
+    """Store the study's report. Its structured report marks it as done, and so goes last of all."""
+    *others, last = files = study_files(visit, listed, final=not lacks_a_model(visit))
+    if forward:
+        forward(files)
+    pacs.store(others)
+    pacs.store([last])
+    visit.study.stored = [file.uid for file in files]
+
+
+def take(pacs: Pacs, visits: Visits, uploads: Sequence[bytes], study: str | None) -> list[Image]:
+    """Analyse pushed instances, and store a report for each image, whether it was read or not."""
+    images = visits.images([_pushed(visits.file(data), data, study) for data in uploads])
+    for place, image in enumerate(images):
+        if image.instance.counts and image.instance.outcome != "failed":
+            parts = [each.header for each in images if each.instance.part_of == place]
+            results = [image_report(image, parts)]
+            if image.result and image.result.diagnosis:
+                results.append(secondary_capture(image))
+            pacs.store(results)
+            image.instance.stored = [result.uid for result in results]
+    return images
+
+
+def _pushed(file: File, data: bytes, study: str | None) -> File:
+    header = file.header
+    fault: RequestError | None = None
+    if format_of(data) != "DICOM":
+        fault = NotAnImage("The instance is not a DICOM file.")
+    elif study and header.study_uid not in ("", study):
+        fault = MalformedUpload("The instance belongs to another study.")
+    elif header != Header() and not header.reportable:
+        fault = NoDicomReport("The instance lacks its class, or its study, series or own UID.")
+    if not fault:
+        return file
+
+    def refuse(error: RequestError = fault) -> bytes:
+        raise error
+
+    return File(refuse, replace(header, own=False, exclusion=None))

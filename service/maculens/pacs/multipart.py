@@ -5,7 +5,9 @@ Starlette's form parser spools large files to disk, and does not read multipart/
 
 import io
 from dataclasses import dataclass, field
-from email.parser import BytesHeaderParser
+from email.message import Message
+from email.parser import HeaderParser
+from email.utils import collapse_rfc2231_value
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser
@@ -21,10 +23,20 @@ class Part:
     head: bytearray = field(default_factory=bytearray)
     body: io.BytesIO = field(default_factory=io.BytesIO)
 
-    @property
-    def field_name(self) -> object:
-        headers = BytesHeaderParser().parsebytes(self.head)
-        return headers.get_param("name", header="content-disposition")
+    def parameter(self, name: str) -> str | None:
+        """Of its Content-Disposition: `name` or `filename`."""
+        headers = HeaderParser().parsestr(self.head.decode(errors="replace"))
+        value = headers.get_param(name, header="content-disposition")
+        return None if value is None else collapse_rfc2231_value(value)
+
+
+def splitter_for(content_type: str) -> "Splitter | None":
+    """None for a body that is not multipart."""
+    message = Message()
+    message["content-type"] = content_type
+    return (
+        Splitter(message.get_boundary()) if message.get_content_maintype() == "multipart" else None
+    )
 
 
 class Splitter:

@@ -1,185 +1,266 @@
 """The report's figures. A refused image counts as the worst answer that it could have had."""
 
 from collections import Counter
-from pathlib import Path
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from PIL import Image
-from sklearn.metrics import roc_curve
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_curve
 
-from maculens.bundle.sampling import Scores
-from maculens.bundle.vocabulary import NORMAL, Vocabulary
+from maculens.analysis.decisions import Flags
+from maculens.analysis.results import Analysis
+from maculens.bundle.manifest import Manifest
+from maculens.bundle.sampling import Scores, to_probabilities
+from maculens.bundle.vocabulary import NORMAL, Scale, Vocabulary
 from maculens.datasets.truth import eye_groups
-from maculens.documents.maps import read_levels
-from maculens.imaging.preparation import Box
 from maculens.validation import statistics
-from maculens.validation.readings import Reading
-from maculens.validation.statistics import Flags, rate, share
-
-Figures = dict[str, Any]
-
-
-class Sample:
-    """Readings as arrays of images by findings."""
-
-    def __init__(self, readings: list[Reading], vocabulary: Vocabulary) -> None:
-        self.readings, self.vocabulary = readings, vocabulary
-        self.names = list(vocabulary.findings)
-        self.labels = np.array([reading.case.labels for reading in readings])
-        self.truth, self.known = self.labels == 1, ~np.isnan(self.labels)
-        self.groups = eye_groups(self.labels, vocabulary)
-        self.patients = np.array([reading.case.patient for reading in readings])
-        self.read = np.array([reading.analysis.status == "ok" for reading in readings])
-        self.cleared = np.array([not reading.analysis.referral.required for reading in readings])
-        self.probability = self.field("probability", ~self.truth * 1.0)
-        self.present = self.field("present", ~self.truth)
-        self.uncertain = self.field("uncertain", np.ones_like(self.truth))
-        if rivals := vocabulary.rivals:
-            self.uncertain[:, :rivals] = self.uncertain[:, :rivals].any(1, keepdims=True)
-
-    def field(self, name: str, refused: Any) -> Any:
-        return np.array(
-            [
-                [getattr(f, name) for f in reading.analysis.findings.values()] or fallback
-                for reading, fallback in zip(self.readings, refused, strict=True)
-            ]
-        )
+from maculens.validation.predictions import Predictions
+from maculens.validation.statistics import (
+    Classification,
+    Rate,
+    Reliability,
+    RiskCoverage,
+    auc,
+    share,
+)
 
 
-def measure(readings: list[Reading], vocabulary: Vocabulary) -> Figures:
-    def grouped(key: str) -> dict[str, list[Reading]]:
-        values = sorted({getattr(reading.case, key) for reading in readings})
-        return {v: [r for r in readings if getattr(r.case, key) == v] for v in values}
+class FindingFigures(BaseModel):
+    positives: int
+    negatives: int
+    auc: float | None
+    interval: tuple[float, float] | None
+    auc_of_read: float | None
+    auc_against_diseased: float | None
+    auc_retina_hidden: float | None
+    roc: list[list[float]]
+    before_referral: Classification
+    after_referral: Classification
+    calibration: Reliability
 
-    sources = {"all": readings} | grouped("source")
+
+class Accuracy(BaseModel):
+    accuracy: Rate
+    confusion: list[list[int]]
+
+
+class DiagnosisFigures(BaseModel):
+    before_referral: Accuracy
+    after_referral: Accuracy
+    referred: Rate
+    accuracy_retina_hidden: Rate
+    commonest_class: float | None
+    calibration: Reliability
+
+
+class SourceFigures(BaseModel):
+    images: int
+    patients: int
+    refused: Rate
+    cleared: dict[str, Rate]
+    supported: Rate
+    """How often a named lesion supports a diagnosis of disease."""
+    findings: dict[str, FindingFigures]
+    diagnosis: DiagnosisFigures | None
+    kappa: dict[str, float]
+    """For each scale, quadratically weighted, among the images that were read."""
+
+
+class MapFigures(BaseModel):
+    images: int
+    auc: float | None
+    peak_on_lesion: float | None
+
+
+class LabelOutcomes(BaseModel):
+    images: int
+    cleared: int
+    urgent: int
+    answers: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Arrays whose first axis is the images, and whose second, if any, the findings."""
+
+    analyses: NDArray[Any]
+    patients: NDArray[np.str_]
+    truth: Flags
+    known: Flags
+    groups: NDArray[Any]
+    read: Flags
+    probability: Scores
+    interval: Scores
+    present: Flags
+    uncertain: Flags
+    plain: Scores
+    hidden: Scores
+
+    def __getitem__(self, rows: Flags) -> "Answers":
+        return Answers(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @property
+    def cleared(self) -> Flags:
+        return np.array([not analysis.referral.required for analysis in self.analyses], bool)
+
+    def rate(self, events: Flags, rows: Flags | slice = slice(None)) -> Rate:
+        return statistics.rate(events[rows], self.patients[rows])
+
+
+def answers_of(seen: Predictions, manifest: Manifest, hidden: Scores | None = None) -> Answers:
+    vocabulary, analyses, truth = manifest.vocabulary, seen.analyses(manifest), seen.labels == 1
+    held = np.empty(len(analyses), object)
+    held[:] = analyses
+
+    def column(name: str, if_refused: NDArray[Any]) -> Any:
+        rows = ([getattr(f, name) for f in each.findings.values()] for each in analyses)
+        return np.array([row or worst for row, worst in zip(rows, if_refused, strict=True)])
+
+    uncertain = column("uncertain", np.ones_like(truth))
+    if count := vocabulary.exclusive_count:
+        uncertain[:, :count] = uncertain[:, :count].any(1, keepdims=True)
+    groups = eye_groups(seen.cases, vocabulary)
+    return Answers(
+        analyses=held,
+        patients=seen.patients,
+        truth=truth,
+        known=~np.isnan(seen.labels),
+        groups=np.array([*zip(*groups.values(), strict=True)], [(name, bool) for name in groups]),
+        read=np.array([analysis.status == "ok" for analysis in analyses]),
+        probability=column("probability", ~truth * 1.0),
+        interval=column("interval", np.zeros((*truth.shape, 2))),
+        present=column("present", ~truth),
+        uncertain=uncertain,
+        plain=to_probabilities(seen.plain, manifest),
+        hidden=to_probabilities(seen.plain * np.nan if hidden is None else hidden, manifest),
+    )
+
+
+def of_source(answers: Answers, vocabulary: Vocabulary) -> SourceFigures:
+    diagnoses = [each.diagnosis for each in answers.analyses]
+    diseased = np.array([bool(d and d.label != NORMAL) for d in diagnoses])
+    kappas = {n: _kappa(answers, n, scale, vocabulary) for n, scale in vocabulary.scales.items()}
+    cleared = answers.cleared
+    return SourceFigures(
+        images=len(answers.read),
+        patients=len(set(answers.patients)),
+        refused=answers.rate(~answers.read),
+        cleared={
+            n: answers.rate(cleared, answers.groups[n]) for n in answers.groups.dtype.names or ()
+        },
+        supported=answers.rate(np.array([bool(d and d.supported_by) for d in diagnoses]), diseased),
+        findings={name: _finding(answers, i) for i, name in enumerate(vocabulary.findings)},
+        diagnosis=_diagnosis(answers, vocabulary.exclusive_count) if vocabulary.exclusive else None,
+        kappa={name: value for name, value in kappas.items() if value is not None},
+    )
+
+
+def _finding(answers: Answers, index: int) -> FindingFigures:
+    known, truth = answers.known[:, index], answers.truth[:, index]
+    probability, present = answers.probability[:, index], answers.present[:, index]
+    hidden = answers.hidden[:, index]
+    kept, read = known & ~answers.uncertain[:, index], known & answers.read
+    diseased, tried = known & (truth | answers.groups["abnormal"]), known & ~np.isnan(hidden)
+    pair = truth[known], probability[known]
+    value = auc(*pair)
+    return FindingFigures(
+        positives=truth.sum(),
+        negatives=(known & ~truth).sum(),
+        auc=value,
+        interval=None if value is None else statistics.auc_interval(*pair, answers.patients[known]),
+        auc_of_read=auc(truth[read], probability[read]),
+        auc_against_diseased=auc(truth[diseased], probability[diseased]),
+        auc_retina_hidden=auc(truth[tried], hidden[tried]),
+        roc=[] if value is None else np.round(roc_curve(*pair)[:2], 4).tolist(),
+        before_referral=statistics.classification(truth[known], present[known]),
+        after_referral=statistics.classification(truth[kept], present[kept]),
+        calibration=statistics.reliability(truth[read], probability[read]),
+    )
+
+
+def _diagnosis(answers: Answers, count: int) -> DiagnosisFigures:
+    known, truth = answers.known[:, 0], answers.truth[:, :count].argmax(1)
+    said = np.where(answers.read, answers.present[:, :count].argmax(1), count)  # last: refused
+
+    def accuracy(rows: Flags) -> Accuracy:
+        table = np.zeros((count + 1,) * 2, int)
+        if rows.any():
+            table = confusion_matrix(truth[rows], said[rows], labels=range(count + 1))
+        return Accuracy(accuracy=answers.rate(said == truth, rows), confusion=table[:-1].tolist())
+
+    read, tried = known & answers.read, known & ~np.isnan(answers.hidden[:, 0])
+    return DiagnosisFigures(
+        before_referral=accuracy(known),
+        after_referral=accuracy(known & ~answers.uncertain[:, 0]),
+        referred=answers.rate(answers.uncertain[:, 0], known),
+        accuracy_retina_hidden=answers.rate(answers.hidden[:, :count].argmax(1) == truth, tried),
+        commonest_class=share(np.bincount(truth[known], minlength=1).max(), known.sum()),
+        calibration=statistics.reliability(
+            (said == truth)[read], answers.probability[read, :count].max(1)
+        ),
+    )
+
+
+def _kappa(answers: Answers, name: str, scale: Scale, vocabulary: Vocabulary) -> float | None:
+    columns = [list(vocabulary.findings).index(step) for step in scale.steps]
+    # A table may leave one step blank for the grade just below it, as with mild retinopathy.
+    rows = answers.read & answers.known[:, columns[0]] & answers.known[:, columns[-1]]
+    truth = answers.truth[rows][:, columns].sum(1)
+    if len(set(truth)) < 2:
+        return None
+    said = [analysis.grades[name].value for analysis in answers.analyses[rows]]
+    grades = range(len(scale.grades))
+    return round(float(cohen_kappa_score(truth, said, labels=grades, weights="quadratic")), 4)
+
+
+def uncertainty(answers: Answers, vocabulary: Vocabulary) -> dict[str, RiskCoverage]:
+    """Three ways to rank the same class answers by trust."""
+    is_class = np.arange(answers.truth.shape[1]) < len(vocabulary.classes)
+    given = answers.known & answers.read[:, None] & is_class
+    if vocabulary.exclusive:
+        given &= answers.present
+    present = answers.present[given]
+
+    def ranked(if_present: Scores, if_absent: Scores) -> RiskCoverage:
+        trust = np.where(present, if_present, 1 - if_absent)
+        return statistics.risk_coverage(present == answers.truth[given], trust)
+
+    plain, median = answers.plain[given], answers.probability[given]
     return {
-        "sources": {name: _source(Sample(part, vocabulary)) for name, part in sources.items()},
-        "maps": _maps(readings),
-        "uncertainty": _uncertainty(Sample(readings, vocabulary)),
-        "source_labels": {name: _outcomes(part) for name, part in grouped("source_label").items()},
+        "single_pass": ranked(plain, plain),
+        "median": ranked(median, median),
+        "interval": ranked(*answers.interval[given].T),
     }
 
 
-def _source(sample: Sample) -> Figures:
-    figures = {
-        "images": len(sample.readings),
-        "patients": len(set(sample.patients)),
-        "refused": rate(~sample.read),
-        "cleared": {name: rate(sample.cleared[group]) for name, group in sample.groups.items()},
-        "supported": _supported(sample),
-        "findings": {name: _finding(sample, index) for index, name in enumerate(sample.names)},
-    }
-    if sample.vocabulary.exclusive:
-        figures["diagnosis"] = _diagnosis(sample)
+def of_maps(seen: Predictions, manifest: Manifest, read: Flags) -> dict[str, MapFigures]:
+    """Each served 8-bit map against its mask. A cell that the mask touches is lesion."""
+    figures = {}
+    for place, name in enumerate(manifest.maps):
+        masked = [row for row, case in enumerate(seen.cases) if name in case.masks]
+        if scored := [row for row in masked if read[row]]:
+            levels = seen.maps[scored, place]
+            size = (levels.shape[2], levels.shape[1])
+            touched = np.array(
+                [seen.cases[r].mask(name, size, tuple(seen.boxes[r])) > 0 for r in scored]
+            )
+            peaks = sum(
+                cells.flat[each.argmax()] for cells, each in zip(touched, levels, strict=True)
+            )
+            figures[name] = MapFigures(
+                images=len(masked),
+                auc=auc(touched.ravel(), levels.ravel() / 255),
+                peak_on_lesion=share(peaks, len(masked)),
+            )
     return figures
 
 
-def _finding(sample: Sample, index: int) -> Figures:
-    known, truth = sample.known[:, index], sample.truth[:, index]
-    probability, present = sample.probability[:, index], sample.present[:, index]
-    kept, read = known & ~sample.uncertain[:, index], known & sample.read
-    diseased = known & (truth | sample.groups["abnormal"])
-    hidden = np.array([reading.hidden[index] for reading in sample.readings])
-    figures = statistics.auc_with_interval(
-        truth[known], probability[known], sample.patients[known].tolist()
+def of_label(analyses: list[Analysis]) -> LabelOutcomes:
+    return LabelOutcomes(
+        images=len(analyses),
+        cleared=sum(not analysis.referral.required for analysis in analyses),
+        urgent=sum(analysis.referral.action == "urgent" for analysis in analyses),
+        answers=Counter(a.diagnosis.label if a.diagnosis else a.status for a in analyses),
     )
-    roc = roc_curve(truth[known], probability[known])[:2] if figures["auc"] is not None else []
-    return figures | {
-        "auc_of_read": statistics.auc(truth[read], probability[read]),
-        "auc_against_diseased": statistics.auc(truth[diseased], probability[diseased]),
-        "auc_retina_hidden": statistics.auc(truth[known], hidden[known]),
-        "roc": np.round(roc, 4).tolist(),
-        "before_referral": statistics.classification(truth[known], present[known]),
-        "after_referral": statistics.classification(truth[kept], present[kept]),
-        "calibration": statistics.reliability(truth[read], probability[read]),
-    }
-
-
-def _diagnosis(sample: Sample) -> Figures:
-    count = sample.vocabulary.rivals
-    known, truth = sample.known[:, 0], sample.truth[:, :count].argmax(1)
-    said = np.where(sample.read, sample.present[:, :count].argmax(1), count)  # last: refused
-    hidden = np.array([reading.hidden[:count].argmax() for reading in sample.readings])
-
-    def summary(rows: Flags) -> Figures:
-        confusion = np.zeros((count, count + 1), int)
-        np.add.at(confusion, (truth[rows], said[rows]), 1)
-        return {"accuracy": rate((said == truth)[rows]), "confusion": confusion.tolist()}
-
-    read = known & sample.read
-    return {
-        "before_referral": summary(known),
-        "after_referral": summary(known & ~sample.uncertain[:, 0]),
-        "referred": rate(sample.uncertain[known, 0]),
-        "accuracy_retina_hidden": rate((hidden == truth)[known]),
-        "commonest_class": share(np.bincount(truth[known], minlength=1).max(), known.sum()),
-        "calibration": statistics.reliability(
-            (said == truth)[read], sample.probability[read, :count].max(1)
-        ),
-    }
-
-
-def _supported(sample: Sample) -> Figures:
-    """How often a named lesion supports a diagnosis of disease."""
-    diagnoses = [reading.analysis.diagnosis for reading in sample.readings]
-    return rate(np.array([bool(d.supported_by) for d in diagnoses if d and d.label != NORMAL]))
-
-
-def _uncertainty(sample: Sample) -> Figures:
-    """Three ways to rank the same class answers by trust."""
-    count = len(sample.vocabulary.classes)
-    answers = sample.known & sample.read[:, None] & (np.arange(len(sample.names)) < count)
-    if sample.vocabulary.exclusive:
-        answers &= sample.present
-    present = sample.present[answers]
-    plain = np.array([reading.plain for reading in sample.readings])[answers]
-    low, high = sample.field("interval", np.zeros((*sample.labels.shape, 2)))[answers].T
-
-    def support(if_present: Scores, if_absent: Scores) -> Figures:
-        trust = np.where(present, if_present, 1 - if_absent)
-        return statistics.risk_coverage(present == sample.truth[answers], trust)
-
-    median = sample.probability[answers]
-    return {
-        "single_pass": support(plain, plain),
-        "median": support(median, median),
-        "interval": support(low, high),
-    }
-
-
-def mask_cells(path: Path, size: tuple[int, int], box: Box) -> Flags:
-    """For each cell of a map, row by row: whether any of the mask falls in it."""
-    with Image.open(path) as mask:
-        return np.asarray(mask.convert("F").resize(size, Image.Resampling.BOX, box)).ravel() > 0
-
-
-def _maps(readings: list[Reading]) -> Figures:
-    """Each served 8-bit map against its mask."""
-    scored: dict[str, list[tuple[Flags, Scores]]] = {}
-    masked = Counter(name for reading in readings for name in reading.case.masks)
-    for reading in readings:
-        for name, path in reading.case.masks.items():
-            finding = reading.analysis.lesions.get(name)
-            if finding and finding.map:
-                levels = read_levels(finding.map)
-                touched = mask_cells(path, levels.size, finding.map.box)
-                scored.setdefault(name, []).append((touched, np.asarray(levels).ravel()))
-    return {
-        name: {
-            "images": masked[name],
-            "auc": statistics.auc(*(np.concatenate(part) for part in zip(*pairs, strict=True))),
-            "peak_on_lesion": share(sum(truth[v.argmax()] for truth, v in pairs), masked[name]),
-        }
-        for name, pairs in sorted(scored.items())
-    }
-
-
-def _outcomes(readings: list[Reading]) -> Figures:
-    analyses = [reading.analysis for reading in readings]
-    return {
-        "images": len(analyses),
-        "cleared": sum(not analysis.referral.required for analysis in analyses),
-        "urgent": sum(analysis.referral.priority == "urgent" for analysis in analyses),
-        "answers": dict(Counter(a.diagnosis.label if a.diagnosis else a.status for a in analyses)),
-    }

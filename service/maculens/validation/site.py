@@ -1,81 +1,143 @@
-"""`maculens calibrate`: a copy of a bundle, with thresholds fitted on a site's own labels."""
+"""`maculens evaluate` and `calibrate`: a bundle on a site's own labels."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
-from maculens.analysis.decisions import decide_findings, refer
+from maculens.bundle.folders import find_bundle, write_manifest
 from maculens.bundle.manifest import Manifest
-from maculens.bundle.model import Bundle, find_bundle, write_manifest
+from maculens.bundle.model import Bundle
 from maculens.bundle.runtime import Runtime
-from maculens.bundle.sampling import to_probabilities
-from maculens.datasets.cases import in_split
-from maculens.datasets.labels import cases_of
-from maculens.datasets.sheets import read_sheet
-from maculens.datasets.truth import eye_groups
+from maculens.datasets.cases import Case, in_split, shares_pictures, witnesses
+from maculens.datasets.index import Index
+from maculens.datasets.labels import cases_of, unused_columns
+from maculens.datasets.sheets import Sheet, read_sheet
 from maculens.errors import OutputError
+from maculens.notices import notice
 from maculens.validation.calibration import calibrate
-from maculens.validation.observations import Observations, observe
-from maculens.validation.report import render
+from maculens.validation.figures import Figures
+from maculens.validation.measures import answers_of
+from maculens.validation.policy import Policy
+from maculens.validation.predictions import Predictions, predict
+from maculens.validation.report import render, write_report
 from maculens.validation.tables import Table
-from maculens.validation.thresholds import Policy
+from maculens.validation.visits import visits_of
+
+STORE = "predictions"
+
+
+def evaluate_bundle(
+    source: Path,
+    labels: Path,
+    split: str | None,
+    out: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    prevalence: float | None = None,
+) -> Figures:
+    bundle, sheet, cases = _open(source, labels, columns, out / STORE)
+    unseen = "split" not in sheet.columns and not _was_fitted_on(bundle.manifest, cases)
+    split = split or ("all" if unseen else "test")
+    chosen = cases if split == "all" else in_split(cases, split)
+    notice(f"Scoring {len(chosen)} of the {len(cases)} rows{f': {split}' * (split != 'all')}.")
+    return write_report(
+        bundle, bundle.manifest, chosen, split, out, out / STORE, prevalence=prevalence
+    )
 
 
 def calibrate_bundle(
-    folder: Path, labels: Path, out: Path, split: str | None, changes: dict[str, Any]
+    source: Path,
+    labels: Path,
+    out: Path,
+    split: str | None,
+    changes: dict[str, Any],
+    *,
+    columns: Mapping[str, str] | None = None,
+    report: Path | None = None,
 ) -> Table:
-    """Write the new bundle to `out`, and return what its thresholds change."""
+    """Write the new bundle to `out`, and return what its thresholds change.
+
+    `report` is the folder of an evaluation, whose predictions save running the model again.
+    """
     if out.exists() and any(out.iterdir()):
         raise OutputError(f"{out} is not empty. Choose a new folder for the new bundle.")
-    folder = find_bundle(folder)
-    bundle, sheet = Bundle(folder, Runtime()), read_sheet(labels)
+    folder = find_bundle(source)
     if out.resolve().is_relative_to(folder.resolve()):
         raise OutputError(f"{out} is inside the bundle. Choose a folder beside it.")
-    old = bundle.manifest
-    policy = Policy.model_validate(old.calibration.get("policy", {}) | changes)
-    # A bundle that did not learn from these patients can use all but the test ones.
-    learned_from = "split" in sheet.columns or old.training.get("split_by_patient")
-    splits = [split] if split else ["val"] if learned_from else ["train", "val"]
-    seen = observe(bundle, in_split(cases_of(sheet, old.vocabulary), *splits))
-    version = f"{old.version.removesuffix('+calibrated')}+calibrated"
-    new = calibrate(old, seen, policy).model_copy(update={"version": version, "quality": {}})
+    with TemporaryDirectory() as scratch:
+        store = report / STORE if report else Path(scratch)
+        bundle, sheet, cases = _open(folder, labels, columns, store)
+        old = bundle.manifest
+        # A bundle that did not learn from these patients can use all but the test ones.
+        learned_from = "split" in sheet.columns or old.training.get("split_by_patient")
+        splits = [split] if split else ["val"] if learned_from else ["train", "val"]
+        seen = predict(bundle, cases if split == "all" else in_split(cases, *splits), store)
+    notice(f"Fitting on {len(seen.cases)} of the {len(cases)} rows: {' and '.join(splits)}.")
+    # A new risk or rule replaces an earlier choice of operating point.
+    earlier = old.calibration.get("policy", {}) | ({"sensitivity": None} if changes else {})
+    new = calibrate(old, seen, Policy.model_validate(earlier | changes))
+    new = new.model_copy(
+        update={
+            "format": 2,
+            "version": f"{old.version.removesuffix('+calibrated')}+calibrated",
+            "quality": {},
+            "calibration": new.calibration | {"witnesses": witnesses(seen.cases)},
+        }
+    )
     table = _changes(old, new, seen)
     out.mkdir(parents=True, exist_ok=True)
     for name in new.checksums:
         shutil.copyfile(folder / name, out / name)
     card = folder / "README.md"
-    earlier = card.read_text("utf-8") if card.exists() else ""
-    (out / card.name).write_text(render("calibrated.md", new, table=table, card=earlier), "utf-8")
+    text = card.read_text("utf-8") if card.exists() else ""
+    (out / card.name).write_text(render("calibrated.md", new, table=table, card=text), "utf-8")
     write_manifest(out, new)
     return table
 
 
-def _changes(old: Manifest, new: Manifest, seen: Observations) -> Table:
-    names, groups = list(old.vocabulary.findings), eye_groups(seen.labels, old.vocabulary)
-    refused, columns = seen.refused(old), []  # the two share their gate
+def _open(
+    source: Path, labels: Path, columns: Mapping[str, str] | None, store: Path
+) -> tuple[Bundle, Sheet, list[Case]]:
+    bundle, sheet = Bundle(find_bundle(source), Runtime(threads=1)), read_sheet(labels, columns)
+    if unused := unused_columns(sheet, bundle.manifest.vocabulary):
+        notice(f"These columns go unused: {', '.join(unused)}. --column can give them a meaning.")
+    return bundle, sheet, cases_of(sheet, bundle.manifest.vocabulary, Index(store))
+
+
+def _was_fitted_on(manifest: Manifest, cases: list[Case]) -> bool:
+    marks = [*manifest.training.get("witnesses", ()), *manifest.calibration.get("witnesses", ())]
+    if manifest.format == 1:  # it does not say on what
+        return bool(manifest.training.get("split_by_patient")) or "+calibrated" in manifest.version
+    return shares_pictures(cases, marks)
+
+
+def _changes(old: Manifest, new: Manifest, seen: Predictions) -> Table:
+    columns = []
     for manifest in (old, new):
-        probabilities = to_probabilities(seen.logits, manifest)
-        answers = [decide_findings(each, manifest, passes=1) for each in probabilities]
-        referred = np.array([refer(each, manifest.vocabulary).required for each in answers])
-        referred |= refused
-        events = {
-            "All eyes referred": referred,
-            "Eyes with a named disease referred": referred[groups["disease"]],
-            "Normal eyes referred": referred[groups["normal"]],
+        answers = answers_of(seen, manifest)
+        patients = visits_of(seen, answers.analyses.tolist(), manifest, "patients").screening()
+        rates = {
+            "Patients with a named disease missed": patients.diseased.cleared,
+            "Healthy patients cleared": patients.healthy.cleared,
+            "Images with a named disease cleared": answers.rate(
+                answers.cleared, answers.groups["disease"]
+            ),
+            "Healthy images cleared": answers.rate(answers.cleared, answers.groups["normal"]),
         }
-        for name, truth in zip(names, seen.labels.T, strict=True):
-            present = np.array([each[name].present for each in answers]) & ~refused
-            events[f"{name}: sensitivity"] = present[truth == 1]
-            events[f"{name}: specificity"] = ~present[truth == 0]
-        columns.append(
-            {name: f"{e.mean():.1%} ({e.sum()}/{e.size})" for name, e in events.items() if e.size}
-        )
-    return Table(
+        for index, name in enumerate(manifest.vocabulary.findings):
+            truth, present = answers.truth[:, index], answers.present[:, index]
+            rates[f"{name}: sensitivity"] = answers.rate(present, truth)
+            rates[f"{name}: specificity"] = answers.rate(~present, answers.known[:, index] & ~truth)
+        columns.append(rates)
+    return Table.of(
         "What the new thresholds change",
-        f"On the {len(seen.labels)} images that they were fitted on. "
-        "`maculens evaluate` measures them on the test split.",
-        ["Measure", "Before", "After"],
-        [[name, before, columns[1][name]] for name, before in columns[0].items()],
+        f"On the {len(seen.cases)} images that they were fitted on, with a refused one as wrong. "
+        "maculens evaluate measures them on the test split.",
+        (
+            {"Measure": name, "Before": before, "After": columns[1][name]}
+            for name, before in columns[0].items()
+            if before.of
+        ),
     )

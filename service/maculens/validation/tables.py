@@ -1,12 +1,18 @@
 """The figures as tables of text, for the report and the model card alike."""
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import rich.console
 import rich.table
 
 from maculens.bundle.vocabulary import Vocabulary
-from maculens.validation.measures import Figures
+from maculens.validation.figures import Figures
+from maculens.validation.statistics import Rate
+from maculens.validation.visits import OperatingPoint, Screening
+
+MISSING = "n/a"
+Row = Mapping[str, object]
 
 
 class Table(NamedTuple):
@@ -15,6 +21,13 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    @classmethod
+    def of(cls, title: str, note: str, rows: Iterable[Row]) -> "Table":
+        """From each row's cells by heading. A column with nothing to say is left out."""
+        texts = [{heading: _text(cell) for heading, cell in row.items()} for row in rows]
+        header = [h for h in (texts[0] if texts else ()) if any(row[h] != MISSING for row in texts)]
+        return cls(title, note, header, [[row[heading] for heading in header] for row in texts])
+
     def show(self) -> None:
         table = rich.table.Table(*self.header, title=self.title, caption=self.note)
         for row in self.rows:
@@ -22,180 +35,216 @@ class Table(NamedTuple):
         rich.console.Console(markup=False).print(table)
 
 
-def summary_tables(figures: Figures) -> list[Table]:
-    sources = figures["sources"]
-    tables = [
-        _diagnosis(sources),
-        _findings(sources),
-        _referral(sources),
-        _maps(figures),
-        _passes(figures),
-    ]
-    return [table for table in tables if table.rows]
-
-
-def _figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"
-
-
-def _rate(rate: Figures) -> str:
-    return f"{rate['rate']:.1%} ({rate['count']}/{rate['of']})" if rate["of"] else "n/a"
-
-
-def _diagnosis(sources: Figures) -> Table:
-    return Table(
-        "Diagnosis",
-        "With the retina hidden, accuracy should be no better than naming the commonest class.",
-        [
-            "Source",
-            "Accuracy",
-            "Uncertain",
-            "Accuracy of the rest",
-            "ECE",
-            "Retina hidden",
-            "Commonest class",
-        ],
-        [
-            [
-                name,
-                _rate(d["before_referral"]["accuracy"]),
-                _rate(d["referred"]),
-                _rate(d["after_referral"]["accuracy"]),
-                _figure(d["calibration"]["error"]),
-                _figure(d["accuracy_retina_hidden"]["rate"]),
-                _figure(d["commonest_class"]),
-            ]
-            for name, source in sources.items()
-            if (d := source.get("diagnosis"))
-        ],
+def _text(cell: object) -> str:
+    return (
+        MISSING if cell in (None, "") else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
     )
 
 
-def _findings(sources: Figures) -> Table:
-    return Table(
+def _ranged(rate: Rate) -> str:
+    low, high = rate.interval
+    return f"{rate.count} ({rate.rate:.1%}; {low:.1%} to {high:.1%})" if rate.of else MISSING
+
+
+def screening_table(unit: str, screening: Screening) -> Table:
+    groups = {
+        f"All {unit}": screening.everyone,
+        "With a named disease": screening.diseased,
+        "Healthy": screening.healthy,
+    }
+    return Table.of(
+        unit.capitalize(),
+        f"Those with a named disease and no referral are the missed {unit}. Referred includes "
+        "those sent for review. Ranges are 95% intervals.",
+        (
+            {
+                "Group": name,
+                "Number": outcomes.referred.of,
+                "Referred": _ranged(outcomes.referred),
+                "To be retaken": _ranged(outcomes.retake),
+                "No referral": _ranged(outcomes.cleared),
+            }
+            for name, outcomes in groups.items()
+            if outcomes.referred.of
+        ),
+    )
+
+
+def operating_table(figures: Figures) -> Table | None:
+    if not (points := figures.operating_points):
+        return None
+
+    def row(point: OperatingPoint) -> Row:
+        return {
+            "Setting": f"--sensitivity {point.asked}" if point.asked else "As it is now",
+            "Diseased patients not cleared": _ranged(point.sensitivity),
+            "Healthy patients cleared": _ranged(point.healthy_cleared),
+            "Referred per 1,000": f"{point.referrals:.0f}",
+            "Retaken per 1,000": f"{point.retakes:.0f}",
+            "Missed per 1,000": f"{point.misses:.1f}",
+        }
+
+    return Table.of(
+        "Operating points",
+        f"For 1,000 patients of whom {points.prevalence:.1%} have a named disease and the rest are "
+        "healthy. Give a setting to maculens calibrate. The row that you choose flatters itself on "
+        "these patients, so confirm it on others.",
+        map(row, [points.current, *points.choices]),
+    )
+
+
+def summary_tables(figures: Figures, vocabulary: Vocabulary) -> list[Table]:
+    makers = (_referral, _diagnosis, _findings, _grades, _maps, _passes)
+    return [table for make in makers if (table := make(figures, vocabulary)).rows]
+
+
+def _diagnosis(figures: Figures, _: Vocabulary) -> Table:
+    return Table.of(
+        "Diagnosis",
+        "With the retina hidden, accuracy should be no better than naming the commonest class.",
+        (
+            {
+                "Source": name,
+                "Accuracy": d.before_referral.accuracy,
+                "Uncertain": d.referred,
+                "Accuracy of the rest": d.after_referral.accuracy,
+                "Calibration error": d.calibration.error,
+                "Retina hidden": d.accuracy_retina_hidden.rate,
+                "Commonest class": d.commonest_class,
+            }
+            for name, source in figures.sources.items()
+            if (d := source.diagnosis) and d.referred.of
+        ),
+    )
+
+
+def _findings(figures: Figures, _: Vocabulary) -> Table:
+    return Table.of(
         "Findings",
         "A refused image counts as the worst score, except under 'Read only'. Intervals are 95%, "
         "from resampling patients. 'Against diseased' keeps only negatives with another disease. "
-        "ECE is the expected calibration error. A finding without both positives and negatives "
-        "in a source is not measurable there.",
-        [
-            *("Source", "Finding", "Pos/neg", "AUC", "Read only", "Against diseased"),
-            *("Retina hidden", "Sensitivity", "Specificity", "ECE"),
-        ],
-        [
-            [
-                name,
-                finding,
-                f"{f['positives']}/{f['negatives']}",
-                "{:.3f} ({:.2f}-{:.2f})".format(f["auc"], *f["interval"]),
-                *(
-                    _figure(f[f"auc_{key}"])
-                    for key in ("of_read", "against_diseased", "retina_hidden")
-                ),
-                *(_figure(f["before_referral"][key]) for key in ("recall", "specificity")),
-                _figure(f["calibration"]["error"]),
-            ]
-            for name, source in sources.items()
-            for finding, f in source["findings"].items()
-            if f["auc"] is not None
-        ],
+        "'Retina hidden' is the AUC from the border and background alone, which should be 0.5.",
+        (
+            {
+                "Source": name,
+                "Finding": finding,
+                "Pos/neg": f"{f.positives}/{f.negatives}",
+                "AUC": "{:.3f} ({:.2f}-{:.2f})".format(f.auc, *f.interval),
+                "Read only": f.auc_of_read,
+                "Against diseased": f.auc_against_diseased,
+                "Retina hidden": f.auc_retina_hidden,
+                "Sensitivity": f.before_referral.recall,
+                "Specificity": f.before_referral.specificity,
+                "Calibration error": f.calibration.error,
+            }
+            for name, source in figures.sources.items()
+            for finding, f in source.findings.items()
+            if f.interval and f.auc is not None
+        ),
     )
 
 
-def _referral(sources: Figures) -> Table:
-    return Table(
-        "Referral",
-        "Cleared means that `referral.required` is false. The bound is one-sided, 95%, and treats "
-        "images as independent. 'Supported' is the share of disease diagnoses with a named lesion.",
-        [
-            *("Source", "Refused", "Named disease cleared", "Its upper bound"),
-            *("Any abnormality cleared", "Normal cleared", "Supported"),
-        ],
-        [
-            [
-                name,
-                _rate(source["refused"]),
-                _rate(source["cleared"]["disease"]),
-                f"{source['cleared']['disease']['upper']:.1%}",
-                _rate(source["cleared"]["abnormal"]),
-                _rate(source["cleared"]["normal"]),
-                _rate(source["supported"]),
-            ]
-            for name, source in sources.items()
-        ],
+def _referral(figures: Figures, _: Vocabulary) -> Table:
+    return Table.of(
+        "Single images",
+        "Cleared means no referral. The bound is one-sided, 95%, and counts a patient's images as "
+        "one case. 'Supported' is the share of disease diagnoses with a named lesion.",
+        (
+            {
+                "Source": name,
+                "Refused": source.refused,
+                "Named disease cleared": (disease := source.cleared["disease"]),
+                "Its upper bound": f"{disease.upper:.1%}" if disease.of else None,
+                "Any abnormality cleared": source.cleared["abnormal"],
+                "Healthy cleared": source.cleared["normal"],
+                "Supported": source.supported,
+            }
+            for name, source in figures.sources.items()
+        ),
     )
 
 
-def _maps(figures: Figures) -> Table:
-    return Table(
+def _grades(figures: Figures, vocabulary: Vocabulary) -> Table:
+    return Table.of(
+        "Grades",
+        "Agreement with the labels, among the images that were read.",
+        (
+            {"Source": name, "Scale": vocabulary.scales[scale].display, "Quadratic kappa": kappa}
+            for name, source in figures.sources.items()
+            for scale, kappa in source.kappa.items()
+        ),
+    )
+
+
+def _maps(figures: Figures, _: Vocabulary) -> Table:
+    return Table.of(
         "Maps",
         "The served 8-bit maps against expert masks. A cell that a mask touches is lesion.",
-        ["Lesion", "Images", "Coarse segmentation AUC", "Highest cell on the lesion"],
-        [
-            [name, str(m["images"]), _figure(m["auc"]), _figure(m["peak_on_lesion"])]
-            for name, m in figures["maps"].items()
-        ],
+        (
+            {
+                "Lesion": name,
+                "Images": each.images,
+                "Coarse segmentation AUC": each.auc,
+                "Highest cell on the lesion": each.peak_on_lesion,
+            }
+            for name, each in figures.maps.items()
+        ),
     )
 
 
-def _passes(figures: Figures) -> Table:
-    return Table(
+def _passes(figures: Figures, _: Vocabulary) -> Table:
+    return Table.of(
         "What the passes add",
         "Class answers ranked by one pass without dropout, by the median of the passes, "
         "and by the cautious end of their interval.",
-        ["Ranked by", "AUC for telling errors", "Accuracy, 0% referred", "10%", "20%"],
-        [
-            [
-                name,
-                _figure(curve["error_auc"]),
-                *(_figure(curve["accuracy"][n]) for n in (0, 10, 20)),
-            ]
-            for name, curve in figures["uncertainty"].items()
-            if curve["accuracy"]
-        ],
+        (
+            {"Ranked by": name.replace("_", " "), "AUC for telling errors": curve.error_auc}
+            | {f"Accuracy, {share}% referred": curve.accuracy[share] for share in (0, 10, 20)}
+            for name, curve in figures.uncertainty.items()
+            if curve.accuracy
+        ),
     )
 
 
 def detail_tables(figures: Figures, vocabulary: Vocabulary) -> list[Table]:
-    stages = ("before_referral", "after_referral")
+    stages = {"before_referral": "before referral", "after_referral": "after referral"}
     classes = list(vocabulary.classes)
     confusions = [
-        Table(
-            f"Confusion: {name}, {stage.replace('_', ' ')}",
+        Table.of(
+            f"Confusion: {name}, {words}",
             "Rows are labels, and columns answers.",
-            ["", *classes, "refused"],
-            [[c, *map(str, row)] for c, row in zip(classes, d[stage]["confusion"], strict=True)],
+            (
+                {"Label": label} | dict(zip([*classes, "refused"], row, strict=True))
+                for label, row in zip(
+                    classes, getattr(source.diagnosis, stage).confusion, strict=True
+                )
+                if any(row)
+            ),
         )
-        for name, source in figures["sources"].items()
-        if (d := source.get("diagnosis"))
-        for stage in stages
+        for name, source in figures.sources.items()
+        if source.diagnosis
+        for stage, words in stages.items()
     ]
-    counts = Table(
+    counts = Table.of(
         "Before and after the uncertain are referred",
         "",
-        ["Finding", "Stage", "TN", "FP", "FN", "TP", "Precision", "Recall", "F1"],
-        [
-            [
-                name,
-                stage.replace("_", " "),
-                *(str(count) for row in f[stage]["confusion"] for count in row),
-                *(_figure(f[stage][key]) for key in ("precision", "recall", "f1")),
-            ]
-            for name, f in figures["sources"]["all"]["findings"].items()
-            for stage in stages
-        ],
+        (
+            {"Finding": name, "Stage": words}
+            | dict(zip(("TN", "FP", "FN", "TP"), [*c.confusion[0], *c.confusion[1]], strict=True))
+            | {"Precision": c.precision, "Recall": c.recall, "F1": c.f1}
+            for name, finding in figures.sources["all"].findings.items()
+            for stage, words in stages.items()
+            if any(map(any, (c := getattr(finding, stage)).confusion))
+        ),
     )
-    outcomes = Table(
+    outcomes = Table.of(
         "By the source's own label",
         "",
-        ["Label", "Images", "Cleared", "Urgent", "Answers"],
-        [
-            [
-                name,
-                *(str(outcome[key]) for key in ("images", "cleared", "urgent")),
-                ", ".join(f"{answer} {count}" for answer, count in outcome["answers"].items()),
-            ]
-            for name, outcome in figures["source_labels"].items()
-        ],
+        (
+            {"Label": name, "Images": each.images, "Cleared": each.cleared, "Urgent": each.urgent}
+            | {"Answers": ", ".join(f"{answer} {n}" for answer, n in each.answers.items())}
+            for name, each in figures.source_labels.items()
+            if name
+        ),
     )
-    return [*confusions, counts, outcomes]
+    return [table for table in (*confusions, counts, outcomes) if table.rows]

@@ -1,36 +1,40 @@
-"""The rules that set cutoffs, and the confidence below which an answer is uncertain."""
+"""The rules that set cutoffs, and the confidence below which an answer is uncertain.
 
-from typing import Any, Literal
+The risk rule fits one number, the tolerance: the log-odds of disease that a cleared eye may have.
+Which images a tolerance clears is asked of the service's own decision code.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field
-from scipy.special import expit, logit
+from scipy.special import expit
 
-from maculens.bundle.manifest import Manifest, Probability
+from maculens.analysis.decisions import Flags, Spread, concerns, decide
+from maculens.bundle.manifest import Manifest, Thresholds
 from maculens.bundle.sampling import Scores
-from maculens.bundle.vocabulary import NORMAL, Record
+from maculens.bundle.vocabulary import NORMAL
 from maculens.datasets.truth import eye_groups
-from maculens.validation.observations import Observations
-from maculens.validation.statistics import rate
+from maculens.validation.policy import FEWEST, Policy
+from maculens.validation.predictions import Predictions
 
-FEWEST = 5  # positives, and negatives, without which a finding's probabilities are left alone
+TOLERANCES = np.linspace(-10, 2, 601)
 Changes = dict[str, dict[str, float]]
 
 
-class Policy(Record):
-    rule: Literal["risk", "percentile"] = "risk"
-    scale_probabilities: bool = True
-    percentile: float = Field(default=10, ge=0, le=100)
-    """Percentile rule: the share of each answer, in percent, that is called uncertain."""
-    confidence: Probability = 0.8
-    """Risk rule: an answer with less support than this is uncertain."""
-    disease_cleared: float = Field(default=0.01, gt=0, le=1)
-    """Risk rule: the share of eyes with a named disease that may go unreferred."""
-    abnormal_cleared: float = Field(default=0.05, gt=0, le=1)
-    """Risk rule: the same for eyes with any abnormality."""
-    specificity: dict[str, Probability] = {}
-    """Findings whose cutoff is set to reach this specificity, where that is below 0.5."""
+class Group(NamedTuple):
+    words: str
+    members: Flags
+    risk: float
+
+
+def updated(manifest: Manifest, changes: Mapping[str, Mapping[str, float]]) -> Manifest:
+    thresholds = {
+        name: Thresholds(**(dict(old) | {k: round(v, 4) for k, v in changes.get(name, {}).items()}))
+        for name, old in manifest.thresholds.items()
+    }
+    return manifest.model_copy(update={"thresholds": thresholds})
 
 
 def fit_cutoffs(manifest: Manifest, medians: Scores, labels: Scores, policy: Policy) -> Changes:
@@ -43,63 +47,72 @@ def fit_cutoffs(manifest: Manifest, medians: Scores, labels: Scores, policy: Pol
     return changes
 
 
-def by_percentile(
-    manifest: Manifest, medians: Scores, present: NDArray[np.bool_], policy: Policy
-) -> Changes:
+def by_percentile(manifest: Manifest, spread: Spread, policy: Policy) -> Changes:
     """The OCT paper's rule, for each finding and answer."""
-    changes: Changes = {}
+    decisions, changes = decide(spread, manifest), {}
     for index, name in enumerate(manifest.vocabulary.findings):
-        column, said = medians[:, index], present[:, index]
-        answers = {"present": column[said]}
-        # A rival's absence is no answer of its own, and would flag a further tenth for each class.
-        if index >= manifest.vocabulary.rivals:
-            answers["absent"] = 1 - column[~said]
+        said, support = decisions.present[:, index], decisions.confidence[:, index]
+        answers = {"present": support[said]}
+        # An exclusive class's absence is no answer of its own, and would flag a further tenth.
+        if index >= manifest.vocabulary.exclusive_count:
+            answers["absent"] = support[~said]
         changes[name] = {
-            answer: float(np.percentile(support, policy.percentile))
-            for answer, support in answers.items()
-            if support.size
+            answer: float(np.percentile(values, policy.percentile))
+            for answer, values in answers.items()
+            if values.size
         }
     return changes
 
 
-def by_risk(
-    manifest: Manifest,
-    medians: Scores,
-    present: NDArray[np.bool_],
-    seen: Observations,
-    policy: Policy,
-) -> tuple[Changes, dict[str, Any]]:
-    """Raise the support that clearing an eye needs, until few enough diseased eyes have it.
-
-    All classes share one limit on the likelihood ratio of disease. With a single number fitted,
-    the k-th lowest of n diseased eyes leaves an expected k / (n + 1) of new ones below it.
-    """
-    vocabulary, labels = manifest.vocabulary, seen.labels
-    names = list(vocabulary.findings)
-    if vocabulary.exclusive:
-        answer, watched = "present", [names.index(NORMAL)] if NORMAL in names else []
-        doubt, sick = 1 - medians[:, watched], labels[:, watched] == 0
-    else:
-        answer, watched = "absent", list(range(len(vocabulary.classes)))
-        doubt, sick = medians[:, watched], labels[:, watched] == 1
-    prior = logit((sick.sum(0) + 1) / ((~np.isnan(labels[:, watched])).sum(0) + 2))
-    ratios = (logit(doubt.clip(1e-4, 1 - 1e-4)) - prior).max(1, initial=-np.inf)
-    ratios[present[:, [name != NORMAL for name in names]].any(1) | seen.refused(manifest)] = np.inf
-
-    groups = eye_groups(labels, vocabulary)
-    risks = {"disease": policy.disease_cleared, "abnormal": policy.abnormal_cleared}
-    limit = np.inf
-    for group, risk in risks.items():
-        if (ranked := np.sort(ratios[groups[group]])).size:
-            limit = min(
-                limit, ranked[np.clip(int(risk * (ranked.size + 1)) - 1, 0, ranked.size - 1)]
-            )
-    record = {
-        group: rate(ratios[groups[group]] < limit)
-        | {"risk": risk, "enough_cases": bool(risk * (groups[group].sum() + 1) >= 1)}
-        for group, risk in risks.items()
-    }
+def at_tolerance(manifest: Manifest, policy: Policy, tolerance: float) -> Changes:
+    """The support that clearing an eye needs."""
+    vocabulary = manifest.vocabulary
+    classes = [NORMAL] if vocabulary.exclusive else vocabulary.classes
+    weights = dict.fromkeys(classes, 1.0) | policy.weights
     # Where most validation eyes are abnormal, few healthy ones ever reach the usual confidence.
     floor = policy.confidence if vocabulary.exclusive else 0.5
-    needed = np.clip(1 - expit(limit + prior) + 1e-4, floor, 1)
-    return {names[i]: {answer: float(v)} for i, v in zip(watched, needed, strict=True)}, record
+    return {
+        name: {
+            "present" if name == NORMAL else "absent": max(
+                expit(math.log(weight) - tolerance), floor
+            )
+        }
+        for name, weight in weights.items()
+        if name in vocabulary.findings
+    }
+
+
+def least_tolerances(manifest: Manifest, spread: Spread, policy: Policy) -> Scores:
+    """For each image, the least tolerance at which it raises no concern; infinite if none."""
+    least = np.full(len(spread.median), np.inf)
+    rows = np.arange(len(least))
+    for tolerance in TOLERANCES[::-1]:
+        trial = updated(manifest, at_tolerance(manifest, policy, tolerance))
+        decisions = decide(Spread(*(part[rows] for part in spread)), trial)
+        found, doubted = concerns(decisions.present, decisions.uncertain, manifest.vocabulary)
+        rows = rows[~(found | doubted).any(1)]
+        least[rows] = tolerance
+    return least
+
+
+def tolerance_for(least: Scores, risk: float) -> float:
+    """Below the k-th lowest of n diseased cases, an expected k / (n + 1) of new ones lie."""
+    if not least.size or risk >= 1:
+        return float(TOLERANCES[-1])
+    rank = np.clip(int(risk * (least.size + 1) + 1e-9) - 1, 0, least.size - 1)
+    return float(min(np.sort(least)[rank] - np.diff(TOLERANCES[:2])[0], TOLERANCES[-1]))
+
+
+def risk_groups(seen: Predictions, manifest: Manifest, policy: Policy) -> dict[str, Group]:
+    eyes, names = eye_groups(seen.cases, manifest.vocabulary), list(manifest.vocabulary.findings)
+    groups = {
+        "disease": Group("a named disease", eyes["disease"], policy.disease_cleared),
+        "abnormal": Group("any abnormality", eyes["abnormal"], policy.abnormal_cleared),
+    }
+    for name, risk in policy.risks.items():
+        if risk.finding in names:
+            members = seen.labels[:, names.index(risk.finding)] == 1
+            members &= [risk.matches(case.cells) for case in seen.cases]
+            if members.any():
+                groups[name] = Group(name.replace("_", " "), members, risk.cleared)
+    return {name: group for name, group in groups.items() if group.risk < 1}

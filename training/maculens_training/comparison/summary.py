@@ -1,4 +1,4 @@
-"""The folds' mean and deviation, mean ROC curves, and t-tests between recipes."""
+"""The folds' mean and deviation, mean ROC curves, and paired t-tests between recipes."""
 
 import json
 from itertools import combinations
@@ -6,17 +6,23 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.stats import ttest_ind
+from scipy.stats import ttest_rel
 
 from maculens.datasets.cases import in_split
-from maculens.datasets.labels import cases_of, read_cases
+from maculens.datasets.index import Index
+from maculens.datasets.labels import cases_of
 from maculens.datasets.sheets import read_sheet
+from maculens.datasets.splitting import patient_folds
 from maculens.errors import TrainingError
 from maculens.validation.tables import Table
 from maculens_training.comparison.folds import FALSE_RATES, Fold, cross_validate
-from maculens_training.model.processes import together
+from maculens_training.model.processes import process_group
 from maculens_training.recipes.schema import Recipe
 
+_PAIRED = (
+    "A two-tailed t-test, paired by fold. Folds share training data, so it is optimistic. "
+    "A large p does not show that two recipes are equal."
+)
 Results = dict[str, list[Fold]]
 
 
@@ -27,15 +33,22 @@ def compare_recipes(
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise TrainingError("Two recipes have the same name.")
     sheet, work = read_sheet(labels), []
-    for recipe in recipes:
-        cases = cases_of(recipe.rows.of(sheet), recipe.vocabulary)
-        others = read_cases(other, recipe.vocabulary) if other else []
-        work.append(
-            (recipe, in_split(cases, "train", "val") if "split" in sheet.columns else cases, others)
+    with process_group() as process:
+        for recipe in recipes:
+            with process.first_then_others():
+                index = Index(out / "cache", recipe.preprocessing)
+                cases = cases_of(sheet.selected(recipe.rows.matches), recipe.vocabulary, index)
+                others = cases_of(read_sheet(other), recipe.vocabulary, index) if other else []
+            kept = in_split(cases, "train", "val") if "split" in sheet.columns else cases
+            work.append((recipe, kept, others))
+        # One division for all the recipes, so that their folds are pairs.
+        everyone = list(
+            {case.digest: case for _, cases, _ in work[::-1] for case in cases}.values()
         )
-    with together() as place:
-        results = {job[0].name: cross_validate(*job, folds, out / job[0].name) for job in work}
-    return report(results, out) if place.rank == 0 else []
+        sides = patient_folds(everyone, [case.labels[0] == 1 for case in everyone], folds)
+        fold_of = {case.patient: int(side) for case, side in zip(everyone, sides, strict=True)}
+        results = {job[0].name: cross_validate(*job, fold_of, out / "stages") for job in work}
+    return report(results, out) if process.rank == 0 else []
 
 
 def report(results: Results, out: Path) -> list[Table]:
@@ -69,7 +82,7 @@ def report(results: Results, out: Path) -> list[Table]:
     heading = ["Images", "Measure"]
     tables = [
         Table("AUC", "The folds' mean and standard deviation.", [*heading, *results], means),
-        Table("p", "Student's t-test, two-tailed.", [*heading, *map(" / ".join, pairs)], tests),
+        Table("p", _PAIRED, [*heading, *map(" / ".join, pairs)], tests),
     ]
     saved = {"tables": [table._asdict() for table in tables], "folds": results}
     (out / "comparison.json").write_text(json.dumps(saved), "utf-8")
@@ -82,6 +95,6 @@ def _mean_and_deviation(aucs: list[float]) -> str:
 
 
 def _p_value(one: list[float], other: list[float]) -> str:
-    if min(len(one), len(other)) < 2 or not np.ptp(one) * np.ptp(other):
+    if len(one) != len(other) or len(one) < 2 or np.ptp(np.subtract(one, other)) < 1e-9:
         return "n/a"
-    return f"{ttest_ind(one, other).pvalue:.3f}"
+    return f"{ttest_rel(one, other).pvalue:.3f}"

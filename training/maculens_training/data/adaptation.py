@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from maculens.analysis.decisions import NORMAL_DISPLAY
+from maculens.analysis.wording import NOTHING_FOUND
 from maculens.bundle.vocabulary import NORMAL, Vocabulary
 from maculens.datasets.cases import Case, in_split
 from maculens.datasets.labels import by_diagnosis, diagnoses, unused_findings
 from maculens.datasets.sheets import Sheet, as_name
 from maculens.errors import LabelError, describe
 from maculens.notices import notice
-from maculens_training.data.batches import with_assumptions
+from maculens_training.data.targets import with_assumptions
 from maculens_training.recipes.schema import Recipe
 
 FEWEST = 3  # images of a class that the recipe does not know; fewer look like a slip of the pen
@@ -59,7 +59,7 @@ def _new_diagnoses(sheet: Sheet, vocabulary: Vocabulary) -> list[str]:
 
 def _new_label(name: str) -> dict[str, str]:
     if name == NORMAL:
-        return {"display": NORMAL_DISPLAY, "definition": "None of the others.", "priority": "none"}
+        return {"display": NOTHING_FOUND, "definition": "None of the others.", "priority": "none"}
     notice(f"{name} is new. Its priority is undetermined until a recipe gives it one.")
     wording = name.replace("_", " ").capitalize()
     return {"display": wording, "definition": f"{wording}, as the training labels use it."}
@@ -73,6 +73,10 @@ def without_unlearnable(recipe: Recipe, cases: list[Case]) -> Recipe:
     training = in_split(cases, *recipe.rows.fit_on)
     labels = np.array([with_assumptions(case, recipe).labels for case in training])
     taught = np.logical_and((labels > 0.5).any(0), (labels < 0.5).any(0))
+    taught |= [
+        bool(recipe.anomalies) and n == recipe.vocabulary.catch_all
+        for n in recipe.vocabulary.findings
+    ]
     gone = [name for name, kept in zip(recipe.vocabulary.findings, taught, strict=True) if not kept]
     if not gone:
         return recipe
@@ -89,8 +93,17 @@ def without_unlearnable(recipe: Recipe, cases: list[Case]) -> Recipe:
     for part in (vocabulary["classes"], vocabulary["lesions"], *parts):
         for name in gone:
             part.pop(name, None)
-    for label in vocabulary["classes"].values():
-        label["signs"] = [sign for sign in label["signs"] if sign not in gone]
+    for holder, key in (
+        *((label, "signs") for label in vocabulary["classes"].values()),
+        *((assumption, "unknown") for assumption in fields["assumptions"]),
+        *([(fields["soft_labels"], "findings")] if recipe.soft_labels else []),
+    ):
+        holder[key] = [name for name in holder[key] if name not in gone]
+    scales = vocabulary["scales"].items()
+    vocabulary["scales"] = {n: scale for n, scale in scales if not set(scale["steps"]) & set(gone)}
+    vocabulary["lookalikes"] = [
+        g for g in vocabulary["lookalikes"] if not set(g["classes"]) & set(gone)
+    ]
     return _validated(fields)
 
 
@@ -100,8 +113,7 @@ def with_own_provenance(recipe: Recipe, cases: list[Case], earlier: Recipe | Non
     sources = {name: source for name, source in recipe.sources.items() if name in used}
     limits = recipe.limits if sources == recipe.sources else ()
     inherited = earlier.sources if earlier else {}
-    named = {case.source_label for case in cases}
-    assumed = tuple(a for a in recipe.assumptions if any(map(a.source_label.fullmatch, named)))
+    assumed = tuple(a for a in recipe.assumptions if any(a.matches(case.cells) for case in cases))
     changes = {"sources": inherited | sources, "limits": limits, "assumptions": assumed}
     unmasked = {} if any(case.masks for case in cases) else {"crops": None, "composites": 0}
     return recipe.model_copy(update=changes | unmasked)

@@ -1,163 +1,163 @@
 """Random changes that imitate other cameras, scanners and exports, and keep the labels true.
 
-They work on whole batches, on the device that trains: a GPU outruns any number of cores.
+They work on bytes, with OpenCV. On a CPU, the same changes in torch cost a fifth of a step.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+import cv2
+import imagecodecs
+import numpy as np
+from numpy.random import Generator
 
-from maculens_training.recipes.schema import Augmentation
+from maculens.imaging.source import Pixels
+from maculens_training.recipes.schema import Augmentation, Effect
+
+Array = Any  # OpenCV drops the axis of a single channel
+_LEVELS = np.arange(256, dtype=np.float32)[:, None, None] / 255
 
 
 def augment(
-    pixels: Tensor, settings: Augmentation, masks: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Change bytes (batch, height, width, channels), and move their masks (batch, lesions, ...)."""
-    images = pixels.permute(0, 3, 1, 2) / 255
-    images = _sometimes(_replace_symbol, images, settings.effects.get("symbol", 0))
-    grid = _random_grid(images, settings)
-    images = F.grid_sample(images, grid, align_corners=False)
-    if masks is None:
-        masks = torch.empty(0)
-    else:
-        masks = F.grid_sample(masks.float(), grid, align_corners=False) > 0.38
+    pixels: Pixels, settings: Augmentation, rng: Generator, masks: Pixels | None = None
+) -> tuple[Pixels, Pixels]:
+    """Change a picture, and move its masks with it. Both are height by width by channels."""
+
+    def sometimes(name: Effect) -> bool:
+        return bool(rng.random() < settings.effects.get(name, 0))
+
+    image: Array = _replace_symbol(pixels, rng) if sometimes("symbol") else pixels
+    move = _random_move(pixels.shape[:2], settings, rng, bend=sometimes("bend"))
+    image = move(image)
     for name, effect in _EFFECTS.items():
-        images = _sometimes(effect, images, settings.effects.get(name, 0))  # type: ignore[call-overload]
-    return (images * 255).round().byte().permute(0, 2, 3, 1).contiguous(), masks
+        if sometimes(name):
+            image = effect(np.atleast_3d(image), rng)
+    if masks is None:
+        return np.atleast_3d(image), np.zeros(0, np.uint8)
+    moved = [move(mask) if mask.any() else mask for mask in np.moveaxis(masks, 2, 0).copy()]
+    return np.atleast_3d(image), np.dstack(moved)
 
 
-def blend(pixels: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Overlay that share of the images with their neighbours. Only a teacher can label those."""
-    chosen = torch.rand(len(pixels), 1, 1, 1, device=pixels.device) < share
-    mixed = torch.lerp(pixels.float(), pixels.roll(1, 0).float(), _uniform(pixels, 0, 0.5) * chosen)
-    return mixed.round().byte(), labels.masked_fill(chosen[:, 0, 0], math.nan)
+def _random_move(
+    shape: tuple[int, ...], settings: Augmentation, rng: Generator, *, bend: bool
+) -> Callable[[Array], Array]:
+    def around_zero(reach: float) -> float:
+        return rng.uniform(-reach, reach)
 
-
-def _sometimes(effect: Callable[[Tensor], Tensor], images: Tensor, chance: float) -> Tensor:
-    (chosen,) = (torch.rand(len(images)) < chance).nonzero(as_tuple=True)
-    if len(chosen):
-        chosen = chosen.to(images.device, non_blocking=True)
-        images[chosen] = effect(images[chosen]).clamp(0, 1)
-    return images
-
-
-def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
-    return torch.empty(len(images), channels, 1, 1, device=images.device).uniform_(low, high)
-
-
-def _around_zero(images: Tensor, reach: float, channels: int = 1) -> Tensor:
-    return _uniform(images, -reach, reach, channels)
-
-
-def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
-    """The x of each column and the y of each row, from -1 to 1."""
-    y, x = ((2 * torch.arange(n, device=images.device) + 1) / n - 1 for n in images.shape[2:])
-    return x, y[:, None]
-
-
-def _random_grid(images: Tensor, settings: Augmentation) -> Tensor:
-    """Where each pixel comes from."""
-    x, y = _coordinates(images)
-    aspect = images.shape[2] / images.shape[3]
+    size = np.array(shape[::-1])
+    zoom, angle = around_zero(settings.zoom), math.radians(around_zero(settings.rotation))
+    flips = rng.choice([-1, 1], 2) ** np.array([1, settings.vertical_flip])
+    scaling = np.diag(flips * np.exp([zoom, zoom + around_zero(settings.stretch)]))
+    turning = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    linear = turning @ [[1, around_zero(settings.shear)], [0, 1]] @ scaling
+    centre = (size - 1) / 2
+    offset = centre - linear @ centre + size * rng.uniform(-settings.shift, settings.shift, 2)
+    source = np.column_stack([linear, offset])  # where each pixel comes from
+    if not bend:
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        return lambda image: cv2.warpAffine(image, source, size.tolist(), flags=flags)
     # A longer or shorter eye curves a B-scan.
-    bent = _uniform(images, 0, 1) < settings.effects.get("bend", 0)
-    y = y + bent * _around_zero(images, 0.3) * (x**2 - 0.4)
-    zoom = _around_zero(images, settings.zoom)
-    x = x * _around_zero(images, 1).sign() * zoom.exp()
-    y = y * aspect * (zoom + _around_zero(images, settings.stretch)).exp()
-    if settings.vertical_flip:
-        y = y * _around_zero(images, 1).sign()
-    x = x + y * _around_zero(images, settings.shear)
-    angle = _around_zero(images, math.radians(settings.rotation))
-    turned = x * angle.cos() - y * angle.sin(), (x * angle.sin() + y * angle.cos()) / aspect
-    return torch.stack([t + _around_zero(images, 2 * settings.shift) for t in turned], -1)[:, 0]
+    x, y = np.arange(size[0]), np.arange(size[1])[:, None]
+    y = y + around_zero(0.3) * centre[1] * ((x / centre[0] - 1) ** 2 - 0.4)
+    across, down = ((a * x + b * y + c).astype(np.float32) for a, b, c in source)
+    return lambda image: cv2.remap(image, across, down, cv2.INTER_LINEAR)
 
 
-def _replace_symbol(images: Tensor) -> Tensor:
+def _replace_symbol(pixels: Pixels, rng: Generator) -> Pixels:
     """Swap the scan-direction symbol, which gives away the protocol, for a random one or none."""
-    height, width = images.shape[2:]
-    corner = images[..., int(height * 0.72) :, : int(width * 0.19)]
-    opened = F.max_pool2d(-F.max_pool2d(-corner, 3, 1, 1), 3, 1, 1)
-    x, y = _coordinates(corner)
-    x, y, radius = x * corner.shape[3] / 2, y * corner.shape[2] / 2, height * 0.065
-    angle = _uniform(images, 0, math.pi)
-    upright = (angle / (math.pi / 2)).round() * (math.pi / 2)
-    angle = torch.where(_uniform(images, 0, 3) < 2, upright, angle)
-    box = (torch.maximum(x.abs(), y.abs()) - radius).abs() <= 0.5
-    line = ((x * angle.sin() - y * angle.cos()).abs() <= 0.5) & (x.hypot(y) < 1.3 * radius)
-    drawn = (box | line) & (_uniform(images, 0, 1) < 0.6)
-    corner[:] = torch.where(drawn, _uniform(images, 0.27, 0.8), opened)
-    return images
+    image, (height, width) = pixels.copy(), pixels.shape[:2]
+    place = np.s_[int(height * 0.72) :, : int(width * 0.19)]
+    corner = cv2.morphologyEx(image[place], cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
+    if rng.random() < 0.6:
+        centre, radius = np.array(corner.shape[1::-1]) / 2, height * 0.065
+        angle = rng.choice([0, math.pi / 2, rng.uniform(0, math.pi)])
+        arrow = 1.3 * radius * np.array([math.cos(angle), math.sin(angle)])
+        level = (rng.uniform(70, 205),) * 3
+        for draw, reach in ((cv2.rectangle, radius), (cv2.line, arrow)):
+            start, end = (np.rint(centre + way * reach).astype(int).tolist() for way in (-1, 1))
+            draw(corner, start, end, level)
+    image[place] = np.atleast_3d(corner)
+    return image
 
 
-def _colour(images: Tensor) -> Tensor:
-    return torch.lerp(images.mean(1, keepdim=True), images, _uniform(images, 0.6, 1.35))
+def _colour(image: Array, rng: Generator) -> Array:
+    saturation, count = rng.uniform(0.6, 1.35), image.shape[2]
+    return cv2.transform(image, saturation * np.eye(count) + (1 - saturation) / count)
 
 
-def _shading(images: Tensor) -> Tensor:
-    field = F.interpolate(
-        torch.rand(len(images), 1, 4, 4, device=images.device), images.shape[2:], mode="bicubic"
-    )
-    return images * (1 - _uniform(images, 0.1, 0.5) * field)
+def _shading(image: Array, rng: Generator) -> Array:
+    field = (255 - 255 * rng.uniform(0.1, 0.5) * rng.random((4, 4))).astype(np.uint8)
+    light = cv2.resize(field, image.shape[1::-1], interpolation=cv2.INTER_CUBIC)
+    return cv2.multiply(image, cv2.merge([light] * image.shape[2]), scale=1 / 255)
 
 
-def _tone(images: Tensor) -> Tensor:
-    channels = images.shape[1]
-    gamma = _around_zero(images, 0.35) + _around_zero(images, 0.12, channels)
-    gain = _uniform(images, -0.3, 0.15) + _around_zero(images, 0.15, channels)
-    return gain.exp() * images ** gamma.exp()
+def _curve(image: Array, gain: Array, gamma: Array) -> Array:
+    return cv2.LUT(image, (255 * gain * _LEVELS**gamma).round().clip(0, 255).astype(np.uint8))
 
 
-def _tint(images: Tensor) -> Tensor:
+def _tone(image: Array, rng: Generator) -> Array:
+    gamma = rng.uniform(-0.35, 0.35) + rng.uniform(-0.12, 0.12, image.shape[2])
+    gain = rng.uniform(-0.3, 0.15) + rng.uniform(-0.15, 0.15, image.shape[2])
+    return _curve(image, np.exp(gain), np.exp(gamma))
+
+
+def _tint(image: Array, rng: Generator) -> Array:
     """A far gentler `tone`."""
-    return images * (1 + _around_zero(images, 0.1) + _around_zero(images, 0.04, images.shape[1]))
+    return _curve(image, rng.uniform(0.9, 1.1) + rng.uniform(-0.04, 0.04, image.shape[2]), 1)
 
 
-def _noise(images: Tensor) -> Tensor:
+def _palette(image: Array, rng: Generator) -> Array:
+    """What is left of a rainbow scale that was turned back to grey: coarse, uneven levels."""
+    curve = np.interp(_LEVELS, np.linspace(0, 1, 7), np.cumsum([0, *rng.dirichlet([5] * 6)]))
+    steps = rng.integers(24, 96)
+    return cv2.LUT(image, (255 * (curve * steps).round() / steps).astype(np.uint8))
+
+
+def _denoise(image: Array, rng: Generator) -> Array:
+    """A scanner that averages its frames, and cuts off the noise floor."""
+    smooth = cv2.GaussianBlur(image, (0, 0), rng.uniform(0.5, 1.8), sigmaY=rng.uniform(0.3, 0.7))
+    floor = rng.uniform(0, 30)
+    return cv2.LUT(
+        smooth, ((255 * _LEVELS - floor) * 255 / (255 - floor)).clip(0, 255).astype(np.uint8)
+    )
+
+
+def _noise(image: Array, rng: Generator) -> Array:
     # Speckle is strong in a B-scan, and sensor noise weak in a photograph.
-    strength = _uniform(images, 0, 16 if images.shape[1] == 1 else 3) / 255
-    return images + strength * torch.randn_like(images)
+    strength = rng.uniform(0, 16 if image.shape[2] == 1 else 3)
+    grain = (strength * rng.standard_normal(image.shape[:2], np.float32)).astype(np.int16)
+    return cv2.add(image, cv2.merge([grain] * image.shape[2]), dtype=cv2.CV_8U)
 
 
-def _aperture(images: Tensor) -> Tensor:
+def _aperture(image: Array, rng: Generator) -> Array:
     """A narrower field of view, cut at the top and bottom as many sensors cut it."""
-    x, y = _coordinates(images)
-    radius = 1 - _uniform(images, 0, 0.08)
-    return images * ((x / radius).hypot(y / (radius + _uniform(images, 0, 0.2))) <= 1)
+    height, width = image.shape[:2]
+    radius = 1 - rng.uniform(0, 0.08)
+    axes = (width * radius, height * (radius + rng.uniform(0, 0.2)))
+    opening = np.zeros((height, width), np.uint8)
+    cv2.ellipse(opening, ((width / 2, height / 2), axes, 0), (1,), cv2.FILLED)
+    return cv2.copyTo(image, opening)
 
 
-def _resolution(images: Tensor) -> Tensor:
+def _resaved(image: Array, scale: float, rng: Generator) -> Array:
     """Another sensor size, sharpening and JPEG quality."""
-    scale = float(torch.empty(()).uniform_(0.55, 1.1))
-    size = [max(round(side * scale / 8), 1) * 8 for side in images.shape[2:]]
-    small = F.interpolate(images, size, mode="bilinear", antialias=True)
-    smooth = F.avg_pool2d(small, 3, 1, 1, count_include_pad=False)
-    sharpened = torch.lerp(smooth, small, _uniform(images, 0.6, 2.2))
-    return F.interpolate(_compress(sharpened), images.shape[2:], mode="bicubic")
+    small = cv2.resize(cv2.GaussianBlur(image, (3, 3), 0.35 / scale), None, fx=scale, fy=scale)
+    sharpness = rng.uniform(0.6, 2.2)
+    small = cv2.addWeighted(small, sharpness, cv2.blur(small, (3, 3)), 1 - sharpness, 0)
+    saved = imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(small, int(rng.integers(65, 96))))
+    return cv2.resize(saved, image.shape[1::-1])
 
 
-def _compress(images: Tensor) -> Tensor:
-    """Round each block's cosine spectrum, the more coarsely the finer the detail, as JPEG does."""
-    index = torch.arange(8, device=images.device)
-    basis = torch.cos(math.pi / 16 * index[:, None] * (2 * index + 1))
-    basis = F.normalize(basis, dim=1)
-    blocks = images.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4)
-    steps = _uniform(images, 0.1, 0.7)[..., None, None] * (8 + 7 * (index + index[:, None])) / 255
-    spectra = (basis @ blocks @ basis.T / steps).round() * steps
-    rounded: Tensor = basis.T @ spectra @ basis
-    return rounded.transpose(3, 4).reshape(images.shape)
-
-
-_EFFECTS: dict[str, Callable[[Tensor], Tensor]] = {
+_EFFECTS: dict[Effect, Callable[[Array, Generator], Array]] = {
     "colour": _colour,
+    "denoise": _denoise,
     "shading": _shading,
     "tone": _tone,
     "tint": _tint,
     "noise": _noise,
+    "palette": _palette,
     "aperture": _aperture,
-    "resolution": _resolution,
+    "resolution": lambda image, rng: _resaved(image, rng.uniform(0.55, 1.1), rng),
+    "shrink": lambda image, rng: _resaved(image, rng.uniform(0.42, 0.55), rng),
 }

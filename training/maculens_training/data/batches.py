@@ -1,23 +1,25 @@
-"""Training batches, read from the files as the service reads them."""
+"""Training batches: which images each step draws, and their augmented pixels."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from maculens.bundle.vocabulary import NORMAL
 from maculens.datasets.cases import Case, patient_weights
-from maculens.datasets.truth import eye_groups
-from maculens.imaging.preparation import Pixels, prepare
+from maculens.imaging.source import Pixels
+from maculens_training.data.anomalies import with_anomaly
+from maculens_training.data.augmentation import augment
 from maculens_training.data.crops import Masks, transplant
 from maculens_training.recipes.schema import Recipe
 
-HEALTHY_SOURCES = 0.2  # of the images that crops are cut from
+CLEAN_SOURCES = 0.25  # of the images that crops are cut from: those with none of the lesions
+RARE = 21  # images: a smaller group is drawn no more often than one of this size
+COVERED = 96  # of 255: a pixel that a mask covers this much is lesion
 
 
 class Batch(NamedTuple):
@@ -27,37 +29,52 @@ class Batch(NamedTuple):
     """Whole images: crops are cut after normalisation, which depends on the whole."""
     crop_masks: Tensor
     crop_known: Tensor
-    """For each source and lesion: it has a mask, or is known to be absent."""
+    """For each source and outlined lesion: it has a mask, or is known to be absent."""
+
+
+def chances_of(cases: list[Case], recipe: Recipe) -> NDArray[np.float64]:
+    """Balance over patients, and then over each source's combinations of positive classes."""
+    schedule, names = recipe.schedule, list(recipe.vocabulary.findings)
+    positive = np.array([case.labels for case in cases]) > 0.5
+    sources, source_of = np.unique([case.source for case in cases], return_inverse=True)
+    groups = np.column_stack([source_of, positive[:, : len(recipe.vocabulary.classes)]])
+    _, kinds = np.unique(groups, axis=0, return_inverse=True)
+    weights = patient_weights(cases)
+    weights /= np.bincount(kinds, weights).clip(min=RARE)[kinds] ** schedule.balance
+    weights *= np.array([schedule.favour.get(source, 1) for source in sources])[source_of]
+    weights *= np.where(positive, [schedule.favour.get(name, 1) for name in names], 1).max(1)
+    return np.asarray(weights / weights.sum())
+
+
+def outlined_lesions(cases: list[Case], recipe: Recipe) -> list[str]:
+    outlined = {name for case in cases for name in case.masks}
+    return [name for name in recipe.vocabulary.lesions if name in outlined]
 
 
 class Batches(Dataset[Batch]):
     """One process's share of each step. The seed and the step decide it, so a run can resume."""
 
     def __init__(self, cases: list[Case], recipe: Recipe, rank: int = 0, ranks: int = 1) -> None:
-        self.recipe, self.rank, self.ranks = recipe, rank, ranks
+        self.cases, self.recipe, self.rank, self.ranks = cases, recipe, rank, ranks
         self.names = list(recipe.vocabulary.findings)
-        self.classes = len(recipe.vocabulary.classes)
-        self.cases = [with_assumptions(case, recipe) for case in cases]
-        self.masked = [case for case in self.cases if case.masks]
-        labels = np.array([case.labels for case in self.cases])
-        self.healthy = eye_groups(labels, recipe.vocabulary)["normal"]
+        self.masked = [case for case in cases if case.masks]
+        self.outlined = outlined_lesions(cases, recipe)
+        self._columns = [self.names.index(name) for name in self.outlined]
+        self._clean = [case for case in cases if (case.labels[self._columns] == 0).all()]
         self.per_epoch = max(len(cases) // recipe.schedule.batch, 1)
-        # Square-root balance over patients, and then over the combinations of positive classes.
-        weights = patient_weights(cases)
-        _, kinds = np.unique(labels[:, : self.classes] > 0.5, axis=0, return_inverse=True)
-        weights /= np.bincount(kinds, weights).clip(min=21)[kinds] ** 0.5
-        self.chances = weights / weights.sum()
+        self.chances = chances_of(cases, recipe)
 
     def __len__(self) -> int:
         return self.per_epoch * self.recipe.schedule.epochs
 
     def __getitem__(self, step: int) -> Batch:
-        rng = np.random.default_rng([self.recipe.schedule.seed, step, self.rank + 1])
-        drawn = self._draw(step)[self.rank :: self.ranks]
-        pixels, labels = zip(*(self._example(index, rng) for index in drawn), strict=True)
+        seed = self.recipe.schedule.seed
+        drawn = list(enumerate(self._draw(step), 1))[self.rank :: self.ranks]
+        examples = [self._example(i, np.random.default_rng([seed, step, 1, n])) for n, i in drawn]
+        rng = np.random.default_rng([seed, step, 2, self.rank])
         count = self.recipe.crops.sources if self.recipe.crops and self.masked else 0
         sources = [self._crop_source(rng) for _ in range(count)]
-        parts = (pixels, labels, *([source[i] for source in sources] for i in range(3)))
+        parts = (*zip(*examples, strict=True), *([each[i] for each in sources] for i in range(3)))
         return Batch(*(torch.from_numpy(np.array(part)) for part in parts))
 
     def _draw(self, step: int) -> NDArray[np.int64]:
@@ -68,45 +85,42 @@ class Batches(Dataset[Batch]):
         order = np.random.default_rng([seed, epoch]).permutation(len(self.cases))
         return order[within * size : (within + 1) * size]
 
-    def _crop_source(self, rng: Generator) -> tuple[Pixels, list[NDArray[np.bool_]], list[bool]]:
-        case = self.masked[rng.integers(len(self.masked))]
-        if self.healthy.any() and rng.random() < HEALTHY_SOURCES:
-            case = self.cases[rng.choice(np.flatnonzero(self.healthy))]
-        pixels, masks = self._load(case, masks=True)
-        lesions = dict(zip(self.names[self.classes :], case.labels[self.classes :], strict=True))
-        return (
-            pixels,
-            [masks.get(name, np.zeros(pixels.shape[:2], bool)) for name in lesions],
-            [name in masks or label == 0 for name, label in lesions.items()],
-        )
+    def _crop_source(self, rng: Generator) -> tuple[Pixels, NDArray[np.bool_], list[bool]]:
+        among = self._clean if self._clean and rng.random() < CLEAN_SOURCES else self.masked
+        case = among[rng.integers(len(among))]
+        pixels, masks = self._with_masks(case)
+        empty = np.zeros(pixels.shape[:2], bool)
+        stack = np.dstack([masks.get(name, empty) for name in self.outlined]) * np.uint8(255)
+        pixels, moved = augment(pixels, self.recipe.augmentation, rng, stack)
+        known = [n in masks or case.labels[self.names.index(n)] == 0 for n in self.outlined]
+        return pixels, np.moveaxis(moved > COVERED, 2, 0), known
 
     def _example(self, index: int, rng: Generator) -> tuple[Pixels, NDArray[np.float32]]:
         case = self.cases[index]
-        pixels, labels = self._load(case)[0], case.labels.copy()
-        if self.healthy[index] and self.masked and rng.random() < self.recipe.composites:
+        pixels, labels = case.prepared(self.recipe.preprocessing).pixels, case.labels.copy()
+        clean = (labels[self._columns] == 0).all()
+        if self.masked and clean and rng.random() < self.recipe.composites:
             donor = self.masked[rng.integers(len(self.masked))]
-            pixels, copied = transplant(pixels, *self._load(donor, masks=True), rng)
-            if copied:
-                labels[: self.classes][donor.labels[: self.classes] == 1] = 1
+            pixels, copied = transplant(pixels, *self._with_masks(donor), rng)
+            if copied:  # the donor's disease comes along, but not its severity
+                given = (donor.labels == 1) & (labels != 1)
+                given[self._columns] = False
+                is_class = np.arange(len(labels)) < len(self.recipe.vocabulary.classes)
+                labels[given] = np.where(is_class, 1, np.nan)[given]
                 labels[[self.names.index(name) for name in copied]] = 1
-        return pixels, labels
+        healthy = (
+            self.recipe.anomalies and NORMAL in self.names and labels[self.names.index(NORMAL)] == 1
+        )
+        if (
+            healthy
+            and rng.random() < self.recipe.anomalies
+            and (drawn := with_anomaly(pixels, rng)) is not None
+        ):
+            pixels = drawn
+            labels[:] = [name == self.recipe.vocabulary.catch_all for name in self.names]
+        return augment(pixels, self.recipe.augmentation, rng)[0], labels
 
-    def _load(self, case: Case, *, masks: bool = False) -> tuple[Pixels, Masks]:
+    def _with_masks(self, case: Case) -> tuple[Pixels, Masks]:
         steps = self.recipe.preprocessing
-        prepared = prepare(case.picture(), steps)
-        loaded = {}
-        for name, path in case.masks.items() if masks else ():
-            with Image.open(path) as mask:
-                size = (steps.width, steps.height)
-                resized = mask.convert("L").resize(size, Image.Resampling.BOX, prepared.box)
-            loaded[name] = np.asarray(resized) > 96
-        return prepared.pixels, loaded
-
-
-def with_assumptions(case: Case, recipe: Recipe) -> Case:
-    labels = case.labels.copy()
-    for assumption in recipe.assumptions:
-        if assumption.source_label.fullmatch(case.source_label):
-            assumed = [assumption.labels.get(name, np.nan) for name in recipe.vocabulary.findings]
-            np.copyto(labels, assumed, where=np.isnan(labels))
-    return replace(case, labels=labels)
+        prepared, size = case.prepared(steps), (steps.width, steps.height)
+        return prepared.pixels, {n: case.mask(n, size, prepared.box) > COVERED for n in case.masks}

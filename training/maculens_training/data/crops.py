@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn import functional as F
 
-from maculens.imaging.preparation import Pixels
+from maculens.imaging.source import Pixels
 
 Masks = dict[str, NDArray[np.bool_]]
 VISIBLE = 4  # pixels of a mask; with fewer, but some, the label is unknown

@@ -16,10 +16,11 @@ from maculens.bundle.manifest import Graph, Manifest, Sampling, Thresholds
 from maculens.bundle.model import Bundle
 from maculens.bundle.sampling import dropout_masks, sigmoid
 from maculens.errors import TrainingError
-from maculens.imaging.preparation import Pixels
+from maculens.imaging.preparation import Prepared
 from maculens_training.export.onnx_graph import to_onnx
 from maculens_training.export.relevance import Relevance, UnknownLayer
-from maculens_training.gate.fitting import Gate, unfitted_checks
+from maculens_training.gate.checks import unfitted_checks
+from maculens_training.gate.network import Gate
 from maculens_training.model.heads import DenseHead
 from maculens_training.model.network import Encoder, Network
 from maculens_training.recipes.schema import LEARNING
@@ -56,32 +57,40 @@ def _sampling(network: Network) -> Sampling:
     return Sampling(passes=recipe.passes, chunk=chunk, seed=recipe.schedule.seed, dropout=dropouts)
 
 
+def _blank(network: Network) -> Tensor:
+    steps = network.recipe.preprocessing
+    return torch.zeros(1, steps.height, steps.width, len(steps.mode), dtype=torch.uint8)
+
+
+def trunk_graph(network: Network) -> bytes:
+    return to_onnx(Encoder(network).eval(), {"pixels": _blank(network)}, ["features", "summary"])
+
+
 def export_graphs(
     network: Network, gate: Gate | None, folder: Path, *, explain: bool = True
 ) -> Manifest:
     """Write the graphs, and return their manifest with neutral thresholds."""
     recipe, sampling = network.eval().recipe, _sampling(network)
     steps = recipe.preprocessing
-    pixels = torch.zeros(2, steps.height, steps.width, len(steps.mode), dtype=torch.uint8)
-    encoder = Encoder(network)
+    pixels = _blank(network)
     with torch.no_grad():
-        features, summary = encoder(pixels[:1])
+        features, summary = Encoder(network)(pixels)
     masks = {layer.input: torch.ones(2, *layer.shape) for layer in sampling.dropout}
     outputs = ["logits", "maps"] if network.head.mapped else ["logits"]
     graphs: dict[Graph, bytes] = {
-        "trunk.onnx": to_onnx(encoder, {"pixels": pixels}, ["features", "summary"]),
+        "trunk.onnx": trunk_graph(network),
         "head.onnx": to_onnx(_SampledHead(network), {"features": features} | masks, outputs),
     }
     if gate:
-        graphs["gate.onnx"] = to_onnx(gate, {"summary": summary}, ["scores"])
-    if explain and (
-        relevance := _relevance_graph(network, pixels[:1], len(recipe.vocabulary.classes))
-    ):
+        graphs["gate.onnx"] = to_onnx(
+            gate, {"summary": summary, "fineness": torch.ones(1, 1)}, ["scores"]
+        )
+    if explain and (relevance := _relevance_graph(network, pixels, len(recipe.vocabulary.classes))):
         graphs["relevance.onnx"] = relevance
     for name, graph in graphs.items():
         (folder / name).write_bytes(graph)
     return Manifest(
-        format=1,
+        format=2,
         name=recipe.name,
         version=recipe.version,
         modality=recipe.modality,
@@ -127,7 +136,7 @@ def _learned_signs(network: Network) -> dict[str, Any]:
 
 @torch.no_grad()
 def check_agreement(
-    network: Network, gate: Gate | None, bundle: Bundle, images: list[Pixels]
+    network: Network, gate: Gate | None, bundle: Bundle, images: list[Prepared]
 ) -> float:
     """The largest difference between torch and the served graphs, on the scale of a probability."""
     sampling = bundle.manifest.sampling
@@ -135,14 +144,15 @@ def check_agreement(
     count = sampling.passes if network.head.mapped else min(sampling.passes, sampling.chunk)
     masks = [torch.from_numpy(mask) for mask in dropout_masks(sampling, 0, count).values()]
     differences = []
-    for pixels in images:
-        features, summary = Encoder(network)(torch.tensor(pixels[None]))
-        encoded = bundle.encode(pixels)
-        served = bundle.sample(encoded)
+    for prepared in images:
+        features, summary = Encoder(network)(torch.tensor(prepared.pixels[None]))
+        served = bundle.sample(bundle.encode(prepared))
         outputs = sigmoid(served.logits[:count]), np.array([*served.maps.values()])
         pairs = list(zip(_SampledHead(network)(features, *masks), outputs, strict=False))
         if gate:
-            pairs.append((gate(summary), sigmoid(bundle.gate_scores(encoded))))
+            pairs.append(
+                (gate(summary, torch.tensor(prepared.fineness)), sigmoid(served.gate_scores))
+            )
         differences += [np.abs(ours.sigmoid().numpy() - theirs).max() for ours, theirs in pairs]
     worst = float(np.max(differences))
     if not worst <= TOLERANCE:

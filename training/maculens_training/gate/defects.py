@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageChops, ImageFilter
 
-from maculens.bundle.vocabulary import Modality
+from maculens.imaging.header import Modality
 from maculens_training.gate.drawing import add_noise, circular, smooth_field
 
 
@@ -25,7 +25,7 @@ def harmless(image: Image.Image, modality: Modality, rng: Generator) -> Image.Im
             floor = rng.uniform(10, 50)
             image = image.point(lambda level: max(level - floor, 0))
     elif rng.random() < 0.35:
-        image = _aimed(image, rng.uniform(0.55, 0.95), rng.uniform(0, 0.12), rng)
+        image = _aimed(image, rng.uniform(0.7, 0.95), rng.uniform(0, 0.06), rng)
     if rng.random() < 0.3:
         image = _blur(image, rng.uniform(0, 0.003))
     return image
@@ -87,12 +87,18 @@ def _hidden(image: Image.Image, rng: Generator) -> Image.Image:
 
 
 def _aimed(image: Image.Image, diameter: float, offset: float, rng: Generator) -> Image.Image:
-    """The view of a camera aimed `offset` away from the centre. Mirrored periphery fills it."""
     angle = rng.uniform(0, 2 * np.pi)
+    return aimed_at(image, diameter, (offset * np.cos(angle), offset * np.sin(angle)), rng)
+
+
+def aimed_at(
+    image: Image.Image, diameter: float, place: tuple[float, float], rng: Generator
+) -> Image.Image:
+    """The view of a camera aimed about that far from the centre. Mirrored periphery fills it."""
     y, x = np.meshgrid(
         *(np.linspace(-0.5, 0.5, n) * diameter for n in image.size[::-1]), indexing="ij"
     )
-    x, y = x + offset * np.cos(angle), y + offset * np.sin(angle)
+    x, y = x + place[0] + rng.normal(0, 0.02), y + place[1] + rng.normal(0, 0.02)
     radius = np.hypot(x, y) + 1e-6
     folded = np.where(radius < 0.46, radius, 0.24 + np.abs((radius - 0.02) % 0.44 - 0.22))
     rows = ((0.5 + y * folded / radius) * image.height).astype(int)
@@ -101,8 +107,10 @@ def _aimed(image: Image.Image, diameter: float, offset: float, rng: Generator) -
 
 
 def _off_centre(image: Image.Image, rng: Generator) -> Image.Image:
+    """Up or down: to one side lies the disc, and a view of that is no fault."""
     diameter = rng.uniform(0.55, 0.95)
-    return _aimed(image, diameter, diameter / 2 + rng.uniform(0.08, 0.2), rng)
+    offset = rng.choice([-1, 1]) * (diameter / 2 + rng.uniform(0.08, 0.2))
+    return aimed_at(image, diameter, (rng.uniform(-0.2, 0.2), offset), rng)
 
 
 def _weak_signal(image: Image.Image, rng: Generator) -> Image.Image:

@@ -1,88 +1,68 @@
-"""Fit the gate on the trunk's summaries: a classifier of causes, and a distance."""
+"""The gate: from the trunk's summary, a classifier of what is wrong, and a distance."""
 
-import io
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from PIL import Image
-from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maculens.bundle.manifest import Check
-from maculens.bundle.sampling import Scores
-from maculens.datasets.cases import Case
-from maculens.imaging.decoding import decode
-from maculens.imaging.preparation import Pixels, prepare
-from maculens_training.data.augmentation import augment
-from maculens_training.gate.defects import DEFECTS, harmless
-from maculens_training.gate.drawing import add_noise
-from maculens_training.gate.foreign import foreign_picture
-from maculens_training.model.network import Encoder
-from maculens_training.recipes.schema import GateSettings, Recipe
+from maculens.datasets.artefacts import Arrays
+from maculens_training.gate.defects import DEFECTS
+from maculens_training.gate.examples import QUESTIONS
+from maculens_training.model.loss import binary_loss
+from maculens_training.recipes.schema import Recipe
 
-READABLE, FOREIGN = 0, 1  # the defects follow
 AXES = 256
-_NOT_A_RETINA = "This is not a picture that the model knows. Send one {}, with nothing around it."
-_KINDS = {"fundus": "colour fundus photograph of the macula", "oct": "upright macular OCT B-scan"}
-_COLOUR_CHECKS = (
-    Check(
-        cause="colours",
-        status="unsupported",
-        detail="No retina is this blue. "
-        "If it is a fundus photograph, the export swapped red and blue.",
-        limit=0,
-    ),
-    Check(
-        cause="false_colour",
-        status="unsupported",
-        detail="It has the colours of a red and green laser image, such as an ultra-widefield one.",
-        limit=0,
-    ),
-)
-
-
-class Examples(NamedTuple):
-    summaries: Tensor
-    causes: Tensor
+STEPS = 3000
+FOREIGN, POOR, CATARACT, DISC = range(len(QUESTIONS))
 
 
 class Gate(nn.Module):
-    """A summary to scores: each cause's log-odds against "readable", the log of the distance from
-    the familiar, and for colour two balances that no white-light photograph of a retina has."""
+    """Its scores are in the order of `checks.unfitted_checks`."""
 
-    def __init__(self, examples: Examples, causes: int, *, colour: bool) -> None:
+    def __init__(self, size: int, recipe: Recipe) -> None:
         super().__init__()
-        self.colour = colour
-        readable = examples.summaries[examples.causes == READABLE]
-        self.mean = nn.Buffer(readable.mean(0))
-        self.spread = nn.Buffer(readable.std(0) + 1e-4)
-        scaled = (readable - self.mean) / self.spread
-        size = scaled.shape[1]
-        variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
-        # Only the main axes are stored. The others are too faint to estimate, and count alike.
+        assert recipe.gate
+        self.settings, self.colour = recipe.gate, recipe.preprocessing.mode == "RGB"
         main = min(AXES, size - 1)
-        self.faint = float(variances[:-main].mean().clamp(min=0)) + 0.1
-        self.axes = nn.Buffer(axes[:, -main:].contiguous())
-        self.variances = nn.Buffer(variances[-main:].clamp(min=0) + 0.1)
+        self.mean, self.spread = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.axes, self.variances = nn.Buffer(torch.zeros(size, main)), nn.Buffer(torch.ones(main))
+        self.faint = nn.Buffer(torch.ones(1))
+        outputs = len(QUESTIONS) + len(DEFECTS[recipe.modality])
+        self.dropout = nn.Dropout(0.2)
         self.classifier = nn.Sequential(
-            nn.Dropout(0.2), nn.Linear(size, 128), nn.ReLU(), nn.Linear(128, causes)
+            nn.Linear(size + 1, 128), nn.ReLU(), nn.Linear(128, outputs)
         )
 
-    def logits(self, summary: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(((summary - self.mean) / self.spread).clamp(-6, 6))
+    def learn_the_familiar(self, summaries: Tensor) -> None:
+        self.mean[:], self.spread[:] = summaries.mean(0), summaries.std(0) + 1e-4
+        scaled = (summaries - self.mean) / self.spread
+        variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
+        # Only the main axes are stored. The others are too faint to estimate, and count alike.
+        main = len(self.variances)
+        self.faint[:] = variances[:-main].mean().clamp(min=0) + 0.1
+        self.axes[:], self.variances[:] = axes[:, -main:], variances[-main:].clamp(min=0) + 0.1
+
+    def logits(self, summary: Tensor, fineness: Tensor) -> Tensor:
+        """One for each question, and then one for each defect, to name what makes it poor."""
+        scaled = self.dropout(((summary - self.mean) / self.spread).clamp(-6, 6))
+        logits: Tensor = self.classifier(torch.cat([scaled, 8 * (fineness - 0.7)], 1))
         return logits
 
-    def forward(self, summary: Tensor) -> Tensor:
-        logits = self.logits(summary)
+    def forward(self, summary: Tensor, fineness: Tensor) -> Tensor:
+        logits = self.logits(summary, fineness)
+        foreign, poor, cataract, disc = logits[:, : len(QUESTIONS)].split(1, 1)
+        defects = logits[:, len(QUESTIONS) :]
         scaled = (summary - self.mean) / self.spread
         along = (scaled @ self.axes).square()
         rest = (scaled.square().sum(1, True) - along.sum(1, True)).clamp(min=0)
         distance = ((along / self.variances).sum(1, True) + rest / self.faint) / scaled.shape[1]
-        odds, far = logits[:, 1:] - logits[:, :1], (distance + 1e-9).log() / 2
+        far = (distance + 1e-9).log() / 2
         # Florid disease can look foreign to the classifier, yet it lies among the familiar.
-        scores = [odds[:, :1] + 3 * far, odds[:, 1:], far]
+        # The likeliest defect scores what `poor` does, and a likely cataract a little more.
+        scores = [foreign + 3 * far, poor + defects - defects.amax(1, True), far]
+        if self.settings.cataract:
+            scores.append(poor + cataract.clamp(max=0.01))
+        if self.settings.finds_disc:
+            scores.append(disc)
         if self.colour:  # scaled to outweigh the other scores, and so to name the cause
             red, green, blue = summary[:, :3].split(1, 1)
             scores.append(50 * (blue - red) / (blue + red + 0.05))
@@ -90,96 +70,23 @@ class Gate(nn.Module):
         return torch.cat(scores, 1)
 
 
-def make_examples(encoder: Encoder, cases: list[Case], recipe: Recipe, count: int) -> Examples:
-    rng = np.random.default_rng(recipe.schedule.seed)
+def fit_gate(examples: Arrays, recipe: Recipe) -> Gate:
     torch.manual_seed(recipe.schedule.seed)
-    if recipe.gate and (doubtful := recipe.gate.doubtful):
-        cases = [case for case in cases if not doubtful.search(case.source_label)]
-    defects = len(DEFECTS[recipe.modality])
-    causes = rng.choice(2 + defects, count, p=[0.45, 0.25, *[0.3 / defects] * defects])
-    summaries = [
-        _summarise(encoder, _example(cases[rng.integers(len(cases))], cause, recipe, rng))
-        for cause in track(causes, "Making examples for the gate")
-    ]
-    return Examples(torch.cat(summaries), torch.from_numpy(causes))
-
-
-def _example(case: Case, cause: int, recipe: Recipe, rng: np.random.Generator) -> Pixels:
-    pixels = prepare(case.picture(), recipe.preprocessing).pixels
-    if cause == READABLE and rng.random() < 0.25:
-        return pixels
-    # Mild geometry: a turned or shrunken frame would look like a hidden or off-centre one.
-    settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02, "zoom": 0.15})
-    if rng.random() < 0.7:
-        pixels = augment(torch.tensor(pixels[None]), settings)[0][0].numpy()
-    image = Image.fromarray(pixels.squeeze())
-    if cause == READABLE:
-        image = harmless(image, recipe.modality, rng)
-    elif cause == FOREIGN:
-        image = foreign_picture(image, rng)
-    else:
-        image = list(DEFECTS[recipe.modality].values())[cause - 2].spoil(image, rng)
-    saved = io.BytesIO()
-    # A camera adds its noise after the optics, so a real blurred picture is not smooth.
-    image = add_noise(image, rng.uniform(0, 2.5) * (rng.random() < 0.7), rng)
-    image.save(saved, "JPEG", quality=int(rng.integers(70, 98)))
-    return prepare(decode(saved.getvalue()), recipe.preprocessing).pixels
-
-
-@torch.no_grad()
-def _summarise(encoder: Encoder, pixels: Pixels) -> Tensor:
-    summary: Tensor = encoder(torch.tensor(pixels[None]))[1]
-    return summary
-
-
-def fit_gate(examples: Examples, recipe: Recipe) -> Gate:
-    torch.manual_seed(recipe.schedule.seed)
-    gate = Gate(
-        examples, 2 + len(DEFECTS[recipe.modality]), colour=recipe.preprocessing.mode == "RGB"
-    )
+    names = ("summary", "fineness", "answers", "weights", "defect")
+    summaries, fineness, answers, weights, defects = (torch.tensor(examples[n]) for n in names)
+    gate = Gate(summaries.shape[1], recipe)
+    gate.learn_the_familiar(summaries[(answers[:, FOREIGN] == 0) & (defects < 0)])
     optimiser = torch.optim.AdamW(gate.parameters(), 2e-3, weight_decay=0.5)
-    steps = 1500
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    for _ in range(steps):
-        drawn = torch.randint(len(examples.causes), (128,))
-        logits = gate.logits(examples.summaries[drawn])
-        F.cross_entropy(logits, examples.causes[drawn], label_smoothing=0.02).backward()
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+    for _ in range(STEPS):
+        drawn = torch.randint(len(summaries), (128,))
+        asked, named = gate.logits(summaries[drawn], fineness[drawn]).tensor_split(
+            [len(QUESTIONS)], 1
+        )
+        loss = len(QUESTIONS) * binary_loss(asked, answers[drawn], 0.005, weights[drawn])
+        naming = F.cross_entropy(named, defects[drawn], ignore_index=-1, reduction="sum")
+        (loss + naming / len(drawn)).backward()
         optimiser.step()
         optimiser.zero_grad()
         decay.step()
     return gate.eval()
-
-
-def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
-    """One for each of the gate's scores. `with_limits` sets their limits."""
-    unknown = _NOT_A_RETINA.format(_KINDS[recipe.modality])
-    return (
-        Check(cause="foreign", status="unsupported", detail=unknown, limit=0),
-        *(
-            Check(cause=cause, status="ungradable", detail=defect.detail, limit=0)
-            for cause, defect in DEFECTS[recipe.modality].items()
-        ),
-        Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
-        *(_COLOUR_CHECKS if recipe.preprocessing.mode == "RGB" else []),
-    )
-
-
-def with_limits(
-    checks: tuple[Check, ...], scores: Scores, settings: GateSettings
-) -> tuple[Check, ...]:
-    """Set the limits from the served gate's scores of the validation images."""
-    column = {check.cause: scores[:, index] for index, check in enumerate(checks)}
-    defects = [check.cause for check in checks if check.status == "ungradable"]
-    worst = np.max([column[cause] for cause in defects], axis=0)
-    limits: dict[str, float] = dict.fromkeys(
-        defects, max(float(np.quantile(worst, 1 - settings.refused)), 0)
-    ) | {
-        "foreign": max(float(np.quantile(column["foreign"], 0.99)) + settings.foreign_margin, 0),
-        "unfamiliar": np.quantile(column["unfamiliar"], 0.99) + np.log(settings.distance_margin),
-    }
-    if "false_colour" in column:
-        limits["false_colour"] = 1.1 * float(np.quantile(column["false_colour"], 0.99))
-    return tuple(
-        check.model_copy(update={"limit": round(float(limits.get(check.cause, check.limit)), 4)})
-        for check in checks
-    )

@@ -47,8 +47,8 @@ class Teachers(nn.Module):
 
     def _level(self, logits: Tensor) -> Tensor:
         """A softmax sees only the differences between its classes."""
-        rivals, rest = logits.tensor_split([self.vocabulary.rivals], 1)
-        return torch.cat([rivals - rivals.mean(1, keepdim=True), rest], 1)
+        exclusive, rest = logits.tensor_split([self.vocabulary.exclusive_count], 1)
+        return torch.cat([exclusive - exclusive.mean(1, keepdim=True), rest], 1)
 
 
 def tiled_cells(network: Network, images: Tensor, size: int, cells: int) -> Tensor:

@@ -51,6 +51,11 @@ class MapHead(nn.Module):
         self.connected = nn.Buffer(signs | own.any(0), persistent=False)
         self.diagnosis_weight = nn.Parameter(own + signs * 0.1)
         self.diagnosis_bias = nn.Parameter(torch.zeros(len(classes)))
+        self.context = None
+        if design.context:
+            output = nn.Linear(design.context, len(vocabulary.findings), bias=False)
+            nn.init.zeros_(output.weight)
+            self.context = nn.Sequential(nn.Linear(2 * width, design.context), nn.GELU(), output)
         if design.head == "plain_maps":
             he_uniform(self.maps)
             nn.init.kaiming_uniform_(self.diagnosis_weight, nonlinearity="relu")
@@ -62,7 +67,7 @@ class MapHead(nn.Module):
         for mask in masks:
             weights = weights * mask[:, None]
         cells = weights @ features.flatten(2).squeeze(0) + self.maps.bias[:, None]
-        return self._logits(cells), cells
+        return self._logits(cells, features, *masks), cells
 
     def sample(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """One image under many masks: each pass's logits, and the mean of their maps.
@@ -74,11 +79,19 @@ class MapHead(nn.Module):
         count = min(CONTENDERS * self.design.top_k, cells.shape[1])
         contenders = cells.T[(weights @ cells).topk(count).indices] * weights[:, None]
         passes = F.linear(mask, contenders.flatten(0, 1)).reshape(-1, len(weights), count)
-        return self._logits(passes + bias), (weights * mask.mean(0)) @ cells + bias
+        logits = self._logits(passes + bias, features, mask)
+        return logits, (weights * mask.mean(0)) @ cells + bias
 
-    def _logits(self, cells: Tensor) -> Tensor:
+    def _logits(self, cells: Tensor, features: Tensor, *masks: Tensor) -> Tensor:
         pooled = pool(cells, self.design.top_k)
-        return torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)
+        logits = torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)
+        if self.context is None:
+            return logits
+        whole = torch.stack([features.mean((2, 3)), features.amax((2, 3)) / 4], 1)
+        for mask in masks:
+            whole = whole * mask[:, None]
+        added: Tensor = self.context(whole.flatten(1))
+        return logits + added
 
     def fc_weights(self) -> Tensor:
         """A class's own map can make a sign redundant, but a sign never counts against it."""

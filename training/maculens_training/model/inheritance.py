@@ -6,15 +6,15 @@ import onnx
 import torch
 from pydantic import ValidationError
 
-from maculens.bundle.model import Bundle, find_bundle
-from maculens.bundle.runtime import Runtime
+from maculens.bundle.folders import find_bundle
+from maculens.bundle.model import read_manifest
 from maculens.errors import TrainingError
 from maculens_training.model.checkpoints import read_checkpoint
 from maculens_training.model.heads import DenseHead, MapHead
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import LEARNING, Recipe
 
-_FROM_BUNDLE = {"name", "version", "modality", "vocabulary", "sources", *LEARNING}
+_FROM_BUNDLE = {"name", "version", "modality", "vocabulary", "sources", "maps", *LEARNING}
 
 
 def read_network(source: Path) -> Network:
@@ -22,14 +22,14 @@ def read_network(source: Path) -> Network:
     if source.is_file():
         return read_checkpoint(source)
     folder = find_bundle(source)
-    manifest = Bundle(folder, Runtime("cpu")).manifest
+    manifest = read_manifest(folder)
     stored = {
         name.removeprefix("network.").removesuffix(".half"): onnx.numpy_helper.to_array(tensor)
         for graph in ("trunk.onnx", "head.onnx")
         for tensor in onnx.load(folder / graph, load_external_data=False).graph.initializer
         for name in [tensor.name]
     }
-    fields = manifest.training | dict(manifest)
+    fields: dict[str, object] = dict(manifest) | {"maps": {}} | manifest.training
     fields = {name: value for name, value in fields.items() if name in _FROM_BUNDLE}
     try:
         network = Network(Recipe.model_validate(fields))
@@ -69,6 +69,10 @@ def inherit(network: Network, earlier: Network) -> None:
         rows, old_rows = _shared(list(ours.classes), list(theirs.classes))
         head.diagnosis_bias[rows] = old.diagnosis_bias[old_rows]
         head.diagnosis_weight[rows[:, None], to] = old.diagnosis_weight[old_rows[:, None], of]
+        if head.context and old.context and head.design.context == old.design.context:
+            head.context[0].load_state_dict(old.context[0].state_dict())
+            to, of = _shared(list(ours.findings), list(theirs.findings))
+            head.get_parameter("context.2.weight")[to] = old.get_parameter("context.2.weight")[of]
 
 
 def _shared(names: list[str], old: list[str]) -> tuple[torch.Tensor, torch.Tensor]:

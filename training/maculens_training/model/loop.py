@@ -1,138 +1,180 @@
 """The training loop: seeded, checkpointed, on CUDA where there is one, in one process or many."""
 
-import copy
+import ctypes
 import math
+import platform
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.progress import Progress, TimeElapsedColumn
+from timm.scheduler.cosine_lr import CosineLRScheduler
+from timm.utils.model_ema import ModelEmaV3
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from maculens.bundle.runtime import usable_cores
+from maculens.datasets.artefacts import NO_DEADLINE, SAVE_EVERY, Deadline
 from maculens.datasets.cases import Case
-from maculens.errors import TrainingError
+from maculens.errors import OutOfTime, TrainingError
 from maculens_training.data.batches import Batch, Batches
-from maculens_training.model.checkpoints import Checkpoint
+from maculens_training.model import checkpoints
 from maculens_training.model.distillation import Teachers
 from maculens_training.model.inheritance import inherit
+from maculens_training.model.monitoring import validation_lines
 from maculens_training.model.network import Network
 from maculens_training.model.objective import Objective
-from maculens_training.model.processes import Place, together
+from maculens_training.model.processes import Process, process_group
 from maculens_training.recipes.schema import Recipe, Schedule
 
-SAVING_SHARE = 0.02  # of the time: on a GPU, an epoch can be shorter than writing its checkpoint
+WARM_UP = 0.05  # of the steps
+
+
+class Fitted(NamedTuple):
+    network: Network
+    """With its averaged weights."""
+    checkpoint: Path
 
 
 def fit(
     recipe: Recipe,
     cases: list[Case],
-    checkpoint: Path,
+    folder: Path,
     *,
     start_from: Network | None = None,
     teachers: Sequence[Network] = (),
-) -> Network:
-    """Train, or go on from the checkpoint, and return the network with averaged weights."""
-    schedule = recipe.schedule
-    torch.manual_seed(schedule.seed)
-    fresh = not (start_from or checkpoint.exists())
-    network = Network(recipe, pretrained=recipe.network.pretrained and fresh)
-    if start_from:
-        inherit(network, start_from)
-    objective = Objective(network, Teachers([*teachers], network, cases) if teachers else None)
-    with together() as place:
-        if min(schedule.batch, len(cases)) < place.ranks * max(len(teachers), 1):
+    validation: Sequence[Case] = (),
+    deadline: Deadline = NO_DEADLINE,
+) -> Fitted:
+    """Train, or go on from where the same run stopped, or just read its finished checkpoint."""
+    path = folder / f"fit-{checkpoints.run_name(recipe, cases, [start_from, *teachers])}.pt"
+    with process_group() as process:
+        if process.agrees(not path.exists()):
+            run = _Run(
+                recipe, cases, path.with_suffix(".unfinished"), process, start_from, teachers
+            )
+            run.train([*validation], deadline)
+            if process.rank > 0:
+                return Fitted(run.average.module.cpu().eval(), path)
+            checkpoints.save(path, {"average": run.average.module}, recipe, len(run.batches))
+            run.path.unlink(missing_ok=True)
+    return Fitted(checkpoints.read_checkpoint(path, recipe), path)
+
+
+class _Run:
+    def __init__(
+        self,
+        recipe: Recipe,
+        cases: list[Case],
+        path: Path,
+        process: Process,
+        start_from: Network | None,
+        teachers: Sequence[Network],
+    ) -> None:
+        self.recipe, self.path, self.process = recipe, path, process
+        schedule = recipe.schedule
+        if min(schedule.batch, len(cases)) < process.world * max(len(teachers), 1):
             raise TrainingError("A batch needs an image for each process and teacher.")
-        objective.to(place.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        average = copy.deepcopy(network)
-        optimiser = _optimiser(network, schedule)
-        parts = {"network": network, "average": average, "optimiser": optimiser}
-        saved = Checkpoint(checkpoint, recipe, len(cases), parts)
+        keep_freed_memory()
+        torch.manual_seed(schedule.seed)
+        fresh = not (start_from or path.exists())
+        self.network = network = Network(recipe, pretrained=recipe.network.pretrained and fresh)
+        if start_from:
+            inherit(network, start_from)
+        self.batches = Batches(cases, recipe, process.rank, process.world)
+        taught = Teachers([*teachers], network, cases) if teachers else None
+        self.loss_of: nn.Module = Objective(network, taught, self.batches.outlined)
+        self.loss_of.to(process.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimiser = optimiser_for(network, schedule)
+        self.average = ModelEmaV3(network, schedule.averaging, use_warmup=True, warmup_power=0.75)
+        steps = len(self.batches)
+        self.rates = None
+        if not schedule.constant_rate:
+            warm = int(WARM_UP * steps)
+            self.rates = CosineLRScheduler(self.optimiser, steps, warmup_t=warm, t_in_epochs=False)
+        self.parts = {
+            "network": network,
+            "average": self.average.module,
+            "optimiser": self.optimiser,
+        }
         if schedule.compile:
             for each in (network, *teachers):
                 each.trunk.compile(dynamic=False)
-        loss_of: nn.Module = objective
-        if place.ranks > 1:
-            loss_of = DistributedDataParallel(objective, find_unused_parameters=True)
-        batches = Batches(cases, recipe, place.rank, place.ranks)
-        _run(loss_of, network, average, optimiser, batches, saved, place)
-    return average.cpu().eval()
+        if process.world > 1:
+            self.loss_of = DistributedDataParallel(self.loss_of, find_unused_parameters=True)
+
+    def train(self, validation: list[Case], deadline: Deadline) -> None:
+        process, batches, steps = self.process, self.batches, len(self.batches)
+        start, on_gpu = checkpoints.resume(self.path, self.parts), process.device.type == "cuda"
+        loader = DataLoader(
+            batches,
+            batch_size=None,
+            sampler=range(start, steps),
+            num_workers=usable_cores() // process.neighbours - 1 if on_gpu else 0,
+            pin_memory=on_gpu,
+        )
+        columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+        with Progress(*columns, disable=process.rank > 0) as progress:
+            task = progress.add_task(f"Training on {process.device}", total=steps, completed=start)
+            losses, due = [], time.monotonic() + SAVE_EVERY
+            for done, batch in enumerate(loader, start + 1):
+                losses.append(self._step(batch, done - 1))
+                progress.advance(task)
+                epoch, within = divmod(done, batches.per_epoch)
+                stop = process.agrees(deadline.passed)
+                if process.rank == 0 and (stop or not within or time.monotonic() > due):
+                    if not math.isfinite(mean := float(torch.stack(losses).mean())):
+                        raise TrainingError("The loss is not a number. Lower the schedule's rates.")
+                    if stop or time.monotonic() > due:
+                        checkpoints.save(self.path, self.parts, self.recipe, done)
+                        due = time.monotonic() + SAVE_EVERY
+                    if not within:
+                        heading = f"Epoch {epoch}/{self.recipe.schedule.epochs}: loss {mean:.3f}"
+                        lines = [heading, *validation_lines(self.average.module, validation)]
+                        progress.console.out("\n".join(lines), highlight=False)
+                        losses = []
+                if stop:
+                    raise OutOfTime
+
+    def _step(self, batch: Batch, step: int) -> Tensor:
+        schedule, process = self.recipe.schedule, self.process
+        torch.manual_seed((schedule.seed * len(self.batches) + step) * process.world + process.rank)
+        if self.rates:
+            self.rates.step_update(step)
+        on_device = Batch(*(part.to(process.device, non_blocking=True) for part in batch))
+        loss: Tensor = self.loss_of(on_device, step)
+        loss.backward()
+        if schedule.clip:
+            nn.utils.clip_grad_norm_(self.network.parameters(), schedule.clip, foreach=True)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        self.average.update(self.network, step)
+        return loss.detach()
 
 
-def _run(
-    loss_of: nn.Module,
-    network: Network,
-    average: Network,
-    optimiser: torch.optim.Optimizer,
-    batches: Batches,
-    saved: Checkpoint,
-    place: Place,
-) -> None:
-    schedule, steps, start = network.recipe.schedule, len(batches), saved.resume()
-    on_gpu = place.device.type == "cuda"
-    loader = DataLoader(
-        batches,
-        batch_size=None,
-        sampler=range(start, steps),
-        num_workers=min(usable_cores() // place.neighbours - 1, 6) if on_gpu else 0,
-        pin_memory=on_gpu,
-    )
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, disable=place.rank > 0) as progress:
-        task = progress.add_task(f"Training on {place.device}", total=steps, completed=start)
-        total, next_save = torch.zeros((), device=place.device), 0.0
-        for step, batch in enumerate(loader, start):
-            torch.manual_seed((schedule.seed * steps + step) * place.ranks + place.rank)
-            for group in optimiser.param_groups:
-                group["lr"] = group["peak"] * _rate_share((step + 0.5) / steps, schedule)
-            loss = loss_of(Batch(*(t.to(place.device, non_blocking=True) for t in batch)), step)
-            loss.backward()
-            if schedule.clip:
-                nn.utils.clip_grad_norm_(network.parameters(), schedule.clip)
-            optimiser.step()
-            optimiser.zero_grad()
-            _blend(average, network, min(schedule.averaging, step / (step + 10)))
-            total += loss.detach()
-            progress.advance(task)
-            epoch, within = divmod(step + 1, batches.per_epoch)
-            if within == 0 and place.rank == 0:
-                mean = float(total) / batches.per_epoch
-                total.zero_()
-                if not math.isfinite(mean):
-                    raise TrainingError("The loss is not a number. Lower the schedule's rates.")
-                progress.log(f"Epoch {epoch}/{schedule.epochs}: loss {mean:.3f}")
-                if (now := time.monotonic()) >= next_save or step + 1 == steps:
-                    saved.save(step + 1)
-                    next_save = now + (time.monotonic() - now) / SAVING_SHARE
-
-
-def _optimiser(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
+def optimiser_for(network: Network, schedule: Schedule) -> torch.optim.Optimizer:
+    """It also freezes what the schedule says is to be kept."""
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, parameter in network.named_parameters():
         if schedule.frozen and schedule.frozen.search(name):
             parameter.requires_grad = False
             continue
-        peak = schedule.trunk_rate if ".backbone." in name else schedule.head_rate
+        rate = schedule.trunk_rate if ".backbone." in name else schedule.head_rate
         decay = schedule.weight_decay if parameter.ndim > 1 else 0.0
-        groups.setdefault((peak, decay), []).append(parameter)
+        groups.setdefault((rate, decay), []).append(parameter)
+    network.keep_statistics(schedule.frozen_statistics)
     return torch.optim.AdamW(
-        [{"params": p, "peak": peak, "weight_decay": decay} for (peak, decay), p in groups.items()]
+        [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()],
+        foreach=True,
     )
 
 
-def _rate_share(done: float, schedule: Schedule) -> float:
-    if schedule.constant_rate:
-        return 1
-    return min(done / 0.08, 1) * (1 + math.cos(math.pi * done)) / 2
-
-
-@torch.no_grad()
-def _blend(average: Network, network: Network, keep: float) -> None:
-    old, new = (
-        [tensor for tensor in (*each.parameters(), *each.buffers()) if tensor.is_floating_point()]
-        for each in (average, network)
-    )
-    torch._foreach_lerp_(old, new, 1 - keep)
+def keep_freed_memory() -> None:
+    """glibc unmaps each large tensor, and mapping the next one is a third of a step on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)

@@ -8,35 +8,42 @@ from maculens_training.recipes.schema import Recipe
 
 
 def image_loss(logits: Tensor, cells: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
-    count, smoothing = len(recipe.vocabulary.classes), recipe.schedule.smoothing
-    classes, lesions = labels[:, :count], labels[:, count:]
+    schedule, design, count = recipe.schedule, recipe.network, len(recipe.vocabulary.classes)
+    weights = labels.new_tensor([schedule.emphasis.get(n, 1) for n in recipe.vocabulary.findings])
+
+    def of_classes(scores: Tensor) -> Tensor:
+        return binary_loss(scores, labels[:, :count], schedule.smoothing, weights[:count])
+
+    def of_lesions(scores: Tensor, smoothing: float = 0) -> Tensor:
+        return binary_loss(scores, labels[:, count:], smoothing, weights[count:])
+
     if recipe.vocabulary.exclusive:
-        known = ~classes.isnan().any(1)
+        classes = labels[:, :count]
         each = F.cross_entropy(
-            logits[:, :count], classes.nan_to_num(), reduction="none", label_smoothing=smoothing
+            logits[:, :count],
+            classes.nan_to_num(),
+            reduction="none",
+            label_smoothing=schedule.smoothing,
         )
-        loss = (each * known).mean()
+        loss = (each * ~classes.isnan().any(1)).mean()
     else:
-        loss = 2 * binary_loss(logits[:, :count], classes, smoothing)
-    if recipe.network.class_maps:
-        # Keeps a class map's values probabilities of that class, whatever the FC layer learns.
-        pooled = pool(cells[:, :count], recipe.network.top_k)
-        loss = loss + 0.5 * binary_loss(pooled, classes, smoothing)
-    loss = loss + 2 * binary_loss(logits[:, count:], lesions, recipe.schedule.lesion_smoothing)
-    if recipe.schedule.spread_k:
-        spread = pool(cells[:, cells.shape[1] - lesions.shape[1] :], recipe.schedule.spread_k)
-        loss = loss + 0.5 * binary_loss(spread, lesions)
+        loss = 2 * of_classes(logits[:, :count])
+    loss = loss + 2 * of_lesions(logits[:, count:], schedule.lesion_smoothing)
+    lesion_cells = cells[:, cells.shape[1] - labels.shape[1] + count :]
+    # These keep a map's values probabilities of its finding, whatever later layers learn.
+    if design.class_maps:
+        loss = loss + 0.5 * of_classes(pool(cells[:, :count], design.top_k))
+    if design.context:
+        loss = loss + of_lesions(pool(lesion_cells, design.top_k))
+    if schedule.spread_k:
+        loss = loss + 0.5 * of_lesions(pool(lesion_cells, schedule.spread_k))
     return loss
 
 
-def binary_loss(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+def binary_loss(
+    logits: Tensor, labels: Tensor, smoothing: float = 0, weights: Tensor | None = None
+) -> Tensor:
     """Cross-entropy to which an unknown label (NaN) adds nothing."""
     targets = labels.nan_to_num() * (1 - smoothing) + smoothing / 2
-    each = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    each = F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="none")
     return (each * ~labels.isnan()).sum() / max(labels.numel(), 1)
-
-
-def crop_loss(cells: Tensor, labels: Tensor) -> Tensor:
-    """A crop holds a lesion if any one of its few cells does."""
-    lesions = cells[:, cells.shape[1] - labels.shape[1] :].amax(2)
-    return binary_loss(lesions, labels)

@@ -109,6 +109,12 @@ class Network(nn.Module):
             self.head = MapHead(design, recipe.vocabulary, self.trunk.width)
         self.train()
 
+    def keep_statistics(self, kept: bool) -> None:
+        """Stop batch normalisation from learning its means and variances, or let it again."""
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.train(not kept)
+
     def encode(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         """All that comes before dropout, and so runs once for an image."""
         features, levels = self.trunk(image)
@@ -132,9 +138,8 @@ class Network(nn.Module):
 
 def _half_precision(image: Tensor) -> torch.autocast:
     # bfloat16 more than doubles the speed where the hardware has it, and crawls elsewhere.
-    fast = (
-        torch.cuda.is_bf16_supported() if image.is_cuda else torch.cpu._is_avx512_bf16_supported()
-    )
+    on_cpu = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    fast = torch.cuda.is_bf16_supported() if image.is_cuda else on_cpu
     return torch.autocast(image.device.type, torch.bfloat16, enabled=fast)
 
 

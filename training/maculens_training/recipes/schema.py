@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -17,15 +18,16 @@ from pydantic import (
 )
 
 from maculens.bundle.manifest import Source
-from maculens.bundle.vocabulary import Modality, Name, Record, Vocabulary
-from maculens.datasets.labels import Selection
+from maculens.bundle.vocabulary import Name, Record, Vocabulary
+from maculens.datasets.cases import Selection
 from maculens.datasets.sheets import Split
 from maculens.errors import TrainingError
+from maculens.imaging.header import Modality
 from maculens.imaging.preparation import Preprocessing
-from maculens.validation.thresholds import Policy
+from maculens.validation.policy import Policy
 
 SHIPPED = Path(__file__).parent
-# The parts of a recipe that shape the weights. The rest may change between two runs of a folder.
+# The parts of a recipe that shape the weights. A change to the rest trains nothing again.
 LEARNING = {
     "preprocessing",
     "network",
@@ -33,11 +35,23 @@ LEARNING = {
     "augmentation",
     "crops",
     "composites",
+    "anomalies",
     "assumptions",
 }
 Share = Annotated[float, Field(ge=0, le=1)]
 Effect = Literal[
-    "tone", "tint", "colour", "shading", "aperture", "resolution", "noise", "symbol", "bend"
+    "tone",
+    "tint",
+    "colour",
+    "shading",
+    "aperture",
+    "resolution",
+    "shrink",
+    "noise",
+    "denoise",
+    "palette",
+    "symbol",
+    "bend",
 ]
 
 
@@ -55,6 +69,11 @@ class Architecture(Record):
     """Keeps the coarser levels, which blur a map, out of the channels that lesion maps read."""
     width: PositiveInt = 256
     dropout: float = Field(0.3, ge=0, lt=1)
+    context: NonNegativeInt = 0
+    """The width of a hidden layer on the pooled features, whose logits are added to the maps'.
+
+    It weighs the image as a whole, and puts a non-linearity after the dropout.
+    """
     top_k: PositiveInt = 4
     """How many of a map's highest cells are averaged: 1 is max pooling."""
     diagnosis: Literal["fc", "max"] = "fc"
@@ -80,10 +99,18 @@ class Schedule(Record):
     clip: NonNegativeFloat = 2
     """The longest gradient; 0 for no limit."""
     balanced: bool = True
-    """Draws rare classes more often. Otherwise an epoch shows each image once."""
+    """Draws rare classes and sources more often. Otherwise an epoch shows each image once."""
+    balance: Share = 0.5
+    """0 draws each source's classes as often as they occur, and 1 draws them all alike."""
+    favour: dict[str, PositiveFloat] = {}
+    """A further factor on the chance of a source's images, or of those with a finding."""
+    emphasis: dict[str, PositiveFloat] = {}
+    """A finding's weight in the loss."""
     weight_decay: NonNegativeFloat = 0.05
     frozen: re.Pattern[str] | None = None
     """Parameters whose name holds a match keep their pretrained values."""
+    frozen_statistics: bool = False
+    """Batch normalisation keeps its means and variances, which a small batch would shake."""
     averaging: Share = 0.995
     smoothing: Share = 0.02
     lesion_smoothing: Share = 0
@@ -129,19 +156,37 @@ class Maps(Record):
     """Divides the logits: overconfident ones round a faint lesion to zero in 8 bits."""
 
 
-class Assumption(Record):
-    """Labels for the blanks of training rows whose `source_label` matches."""
+class Assumption(Selection):
+    """Labels for the blanks of the rows that match. The first assumption to fill a blank wins."""
 
-    source_label: re.Pattern[str]
-    labels: dict[str, Share]
+    labels: dict[str, Share] = {}
+    unknown: tuple[str, ...] = ()
+    """Findings whose labels in the table are set aside, and count as blank."""
+    certain: bool = False
+    """It follows from the makers' own labels, so calibration and the report use it too."""
+
+
+class SoftLabels(Record):
+    """A teacher's probabilities, for the blanks that no assumption fills."""
+
+    teacher: str
+    """A bundle's folder, or `fundus` or `oct`."""
+    findings: tuple[str, ...]
 
 
 class GateSettings(Record):
     examples: PositiveInt = 5000
+    """Besides the graded images: ordinary, spoiled and foreign pictures."""
     doubtful: re.Pattern[str] | None = None
     """Images whose `source_label` holds a match are often unreadable, and are not learned from."""
+    good: tuple[Selection, ...] = (Selection(where={"quality": re.compile("good")}),)
+    poor: tuple[Selection, ...] = (Selection(where={"quality": re.compile("reject")}),)
+    """Images that a grader passed, and that one rejected."""
+    cataract: tuple[Selection, ...] = ()
+    finds_disc: bool = False
+    """Also learns which photographs are centred on the optic disc."""
     refused: Share = 0.01
-    """The share of the validation images that may be called ungradable."""
+    """The share of the validation images, or of the good ones, that may be called ungradable."""
     foreign_margin: NonNegativeFloat = 2
     """Log-odds of "foreign" allowed beyond 99% of the validation images, for other devices."""
     distance_margin: PositiveFloat = 1.6
@@ -167,12 +212,17 @@ class Recipe(Record):
     network: Architecture
     schedule: Schedule
     augmentation: Augmentation = Augmentation()
+    start_from: str | None = None
+    """A checkpoint, a bundle, `fundus` or `oct`, which gives the first weights and nothing else."""
+    soft_labels: SoftLabels | None = None
     teachers: tuple[str, ...] = ()
     """Recipes that are trained first. One that is named twice counts twice."""
     crops: Crops | None = None
     maps: Maps = Maps()
     composites: Share = 0
     """The chance that a healthy photograph gets a few of another's masked lesions."""
+    anomalies: Share = 0
+    """The chance that a healthy B-scan gets a drawn disease, and teaches the catch-all class."""
     assumptions: tuple[Assumption, ...] = ()
     merged_lesions: dict[str, tuple[str, ...]] = {}
     """Lesions that count as one when `compare` scores another source."""
@@ -182,7 +232,7 @@ class Recipe(Record):
     limits: tuple[str, ...] = ()
     """What the model card must say was not validated."""
 
-    @field_validator("gate", "crops", mode="before")
+    @field_validator("gate", "crops", "soft_labels", "start_from", mode="before")
     @classmethod
     def _switched_off(cls, value: Any) -> Any:
         return None if value is False else value  # TOML has no null
@@ -199,8 +249,10 @@ class Recipe(Record):
             raise ValueError("a Max diagnosis needs independent classes and class_maps = false")
         elif not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
             raise ValueError("with class_maps = false, each class needs its signs")
+        if self.anomalies and not (vocabulary.exclusive and vocabulary.catch_all):
+            raise ValueError("anomalies need exclusive classes, with a catch-all among them")
         for assumption in self.assumptions:
-            if unknown := set(assumption.labels) - set(vocabulary.findings):
+            if unknown := {*assumption.labels, *assumption.unknown} - set(vocabulary.findings):
                 raise ValueError(f"an assumption names no finding: {sorted(unknown)}")
         return self
 

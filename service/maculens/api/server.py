@@ -1,0 +1,138 @@
+"""`maculens serve`: uvicorn, with as many worker processes as the cores can use."""
+
+import asyncio
+import logging.config
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from multiprocessing.shared_memory import SharedMemory
+
+import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from maculens.api.app import create_app
+from maculens.api.ledger import Ledger, shape_of
+from maculens.api.metrics import counters
+from maculens.api.service import Shared
+from maculens.audit import LOGGING, keep_warnings_quiet, logger
+from maculens.bundle.folders import bundles_in
+from maculens.bundle.model import read_manifest
+from maculens.bundle.runtime import usable_cores
+from maculens.errors import DeviceError, MaculensError
+from maculens.settings import Settings
+
+CORES_FOR_EACH = 2  # beyond that, threads mostly wait for the interpreter's lock
+_SHARED = "MACULENS_WORKERS_SHARE"
+
+
+def serve(settings: Settings) -> None:
+    workers = settings.workers or max((settings.threads or usable_cores()) // CORES_FOR_EACH, 1)
+    logging.config.dictConfig(LOGGING)
+
+    def run(app: ASGIApp | str) -> None:
+        uvicorn.run(
+            app,
+            factory=isinstance(app, str),
+            host=settings.host,
+            port=settings.port,
+            workers=workers,
+            http=ImpatientProtocol,
+            access_log=False,  # it would record URLs, and callers put patients' names in those
+            log_config=LOGGING,
+            timeout_worker_healthcheck=60,
+        )
+
+    if workers == 1:
+        return run(_opened(settings, None))
+    names = [read_manifest(folder).name for folder in bundles_in(settings.models)]
+    # Its last byte says that a worker could not start.
+    memory = SharedMemory(create=True, size=8 * math.prod(shape_of(counters(names), workers)) + 1)
+    assert memory.buf is not None
+    flags = settings.model_dump(include={"host", "models", "device"}, exclude_none=True)
+    os.environ.update({f"MACULENS_{name.upper()}": str(value) for name, value in flags.items()})
+    os.environ[_SHARED] = f"{workers} {memory.name}"
+    try:
+        run(f"{__name__}:worker")
+        if memory.buf[-1]:
+            raise DeviceError("A worker could not start. The log says why.")
+    finally:
+        memory.unlink()
+
+
+def worker() -> ASGIApp:
+    """uvicorn calls this in each worker process."""
+    keep_warnings_quiet()
+    workers, name = os.environ[_SHARED].split()
+    memory, parent = SharedMemory(name), multiprocessing.parent_process()
+    assert memory.buf is not None and parent and parent.pid
+
+    def outlive_nobody(_: SharedMemory) -> None:  # it also keeps the memory open
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=outlive_nobody, args=(memory,), daemon=True).start()
+    try:
+        return _opened(Settings(), Shared(memory.buf, int(workers)))
+    except MaculensError as error:  # it would be started again for ever
+        logger.error("%s", error)
+        memory.buf[-1] = 1
+        os.kill(parent.pid, signal.SIGTERM)
+        sys.exit(1)
+
+
+def _opened(settings: Settings, shared: Shared | None) -> ASGIApp:
+    app = create_app(settings, shared)
+    ImpatientProtocol.patience = settings.idle_seconds
+    for gap in app.state.service.analyzer.gaps:
+        logger.warning(gap)
+    return _balanced(app, app.state.service.ledger) if shared else app
+
+
+def _balanced(app: ASGIApp, ledger: Ledger) -> ASGIApp:
+    """A connection stays with the worker that accepted it. A busier one sends its clients away."""
+
+    async def balanced(scope: Scope, receive: Receive, send: Send) -> None:
+        async def closing_if_busier(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                own, least = ledger.own("requests"), min(ledger.each("requests"))
+                if own > 1.5 * least:
+                    message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            await send(message)
+
+        await app(scope, receive, closing_if_busier)
+
+    return balanced
+
+
+class ImpatientProtocol(HttpToolsProtocol):
+    """uvicorn waits for ever for a request that never begins, or whose headers never end."""
+
+    patience = 30.0
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_a_request(True)
+
+    def on_headers_complete(self) -> None:
+        self._expect_a_request(False)
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        self._expect_a_request(not self.pipeline)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._expect_a_request(False)
+        super().connection_lost(exc)
+
+    def _expect_a_request(self, expected: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = (
+            self.loop.call_later(self.patience, self.transport.close) if expected else None
+        )

@@ -1,0 +1,90 @@
+"""Drawn diseases on healthy B-scans, from which the class `other` is learned.
+
+No label table has every disease. Without these, an unknown one would get the nearest name.
+"""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from maculens.imaging.source import Pixels
+
+Line = Any  # a row for each column
+
+
+def with_anomaly(pixels: Pixels, rng: Generator) -> Pixels | None:
+    """None if the retina's surfaces cannot be found."""
+    image: Any = pixels[..., 0].astype(np.float32)
+    top, floor = _surfaces(image)
+    thickness = floor - top
+    if (
+        not 14 < np.median(thickness) < 0.4 * len(image)
+        or np.abs(np.diff(top[20:-20])).max(initial=0) > 6
+    ):
+        return None
+    x = np.linspace(-1, 1, len(top))
+    bump = np.exp(-(((x - rng.uniform(-0.35, 0.35)) / rng.uniform(0.15, 0.6)) ** 2))
+    kind = rng.choice(5, p=[0.5, 0.15, 0.13, 0.12, 0.1])
+    if kind == 0:  # a membrane, which wrinkles and thickens the retina and pulls its pit flat
+        flat = _smooth(cv2.erode(top[None], np.ones((1, 91), np.uint8))[0], 15)
+        lifted = top + (flat - top) * rng.uniform(0.3, 1) - thickness * bump * rng.uniform(0.1, 0.8)
+        wrinkles = _smooth(rng.normal(0, 1, len(x)), rng.uniform(2, 7))
+        gaps = (wrinkles / wrinkles.std()).clip(0) * rng.uniform(1, 4.5) * (bump > 0.1)
+        image = _moved(image, top, floor, lifted + gaps)
+        _draw(image, lifted - rng.uniform(0, 1.5), (4 * bump).clip(0, 1), rng)
+    elif kind == 1:  # the vitreous pulls the retina into a tent
+        apex = x[bump.argmax()]
+        tent = np.exp(-np.abs(x - apex) / rng.uniform(0.06, 0.2))
+        lifted = top - np.median(thickness) * tent * rng.uniform(0.6, 1.5)
+        image = _moved(image, top, floor, lifted)
+        _draw(
+            image, lifted.min() - np.abs(x - apex) * rng.uniform(5, 60), np.full(len(x), 0.6), rng
+        )
+    elif kind == 2:  # atrophy
+        image = _moved(
+            image, top, floor, top + thickness * (2 * bump).clip(0, 1) * rng.uniform(0.45, 0.7)
+        )
+    else:  # the outer layers are lost, or the inner ones swollen and white
+        depth = (np.arange(len(image))[:, None] - top) / thickness
+        centre, reach = ((0.78, 0.17), (0.3, 0.3))[kind - 3]
+        where = np.exp(-(((depth - centre) / reach) ** 4)) * (2 * bump).clip(0, 1)
+        level = rng.uniform(*((35, 60), (190, 235))[kind - 3])
+        image += where * (level - cv2.GaussianBlur(image, (0, 0), 1.2))
+    return np.asarray(image.clip(0, 255), np.uint8)[..., None]
+
+
+def _smooth(line: Line, reach: float) -> Line:
+    return cv2.GaussianBlur(line[None].astype(np.float32), (0, 0), reach)[0]
+
+
+def _surfaces(image: Any) -> tuple[Line, Line]:
+    """The inner surface, and the pigment epithelium, which is the lowest bright layer."""
+    smooth = cv2.GaussianBlur(image, (0, 0), 4, sigmaY=1.5)
+    highest = smooth.max(0)
+    top = (smooth > 0.4 * highest).argmax(0)
+    floor = len(image) - (smooth > 0.8 * highest)[::-1].argmax(0)
+
+    def steady(rows: Line, reach: int) -> Line:
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(rows, reach, "edge"), 2 * reach + 1
+        )
+        return _smooth(np.median(windows, axis=1), 2)
+
+    inner = steady(top, 6)
+    return inner, np.maximum(steady(floor, 30), inner + 4)
+
+
+def _moved(image: Any, top: Line, floor: Line, surface: Line) -> Any:
+    """With the inner surface moved, and the layers under it stretched to follow."""
+    rows, fixed = np.arange(len(image), dtype=np.float32)[:, None], floor - 0.25 * (floor - top)
+    pull = ((fixed - rows) / np.maximum(fixed - surface, 2)).clip(0, 1)
+    down = (rows + pull * (top - surface)).astype(np.float32)
+    across = np.broadcast_to(np.arange(len(top), dtype=np.float32), down.shape).copy()
+    return cv2.remap(image, across, down, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+
+
+def _draw(image: Any, line: Line, strength: Line, rng: Generator) -> None:
+    cover = np.exp(-(((np.arange(len(image))[:, None] - line) / rng.uniform(0.7, 1.4)) ** 2))
+    image += cover * strength * (rng.uniform(170, 255) * rng.uniform(0.8, 1, len(line)) - image)
