@@ -13,16 +13,19 @@ x-service: &service
   image: maculens:cpu
   build: { context: ., dockerfile: docker/Dockerfile }
   stop_grace_period: 2m
+  mem_limit: ${MEMORY:-4g} # a volume of 1 GB must fit beside the workers
 
 # Keys are optional only because the port is published on the host's loopback alone.
 x-local: &local
   MACULENS_GATEWAY_AUTH: "true"
   MACULENS_API_KEYS: ${MACULENS_API_KEYS:-}
+  MACULENS_WORKERS: ${WORKERS:-2} # in each replica. Each takes about 0.5 GB.
 
 x-gateway: &gateway
   <<: *locked
   image: nginx:1.28-alpine
   user: "101"
+  mem_limit: 4500m
   entrypoint: [nginx, -p, /tmp, -c, /etc/maculens/nginx.conf, -e, stderr]
   volumes: ["./deploy/nginx:/etc/maculens:ro"]
   tmpfs: ["/tmp:size=4g"] # uploads wait here, in memory, so that a second replica can be tried
@@ -51,6 +54,7 @@ services:
     image: maculens:gpu
     build: { context: ., dockerfile: docker/Dockerfile, args: { RUNTIME: gpu } }
     environment: { <<: *local, MACULENS_DEVICE: cuda }
+    mem_limit: ${MEMORY:-16g}
     networks: { default: { aliases: [replica] } }
     deploy:
       replicas: ${REPLICAS:-2}
@@ -62,15 +66,20 @@ services:
     <<: *locked
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    mem_limit: 1g
     volumes: ["./deploy/monitoring:/etc/prometheus:ro", "metrics:/prometheus"]
     ports: ["127.0.0.1:9090:9090"]
 
-  # Without BRIDGE_SECRET this has no key, so it refuses to start, and the bridge with it.
+  # The watcher: it reports the studies that the bridge has received.
   maculens-pacs:
     <<: *service
     profiles: [pacs]
+    command: [watch, --metrics-port, "8000"]
     environment:
-      MACULENS_API_KEYS: ${BRIDGE_SECRET:-}
+      MACULENS_SETTLE: ${SETTLE:-60}
+      MACULENS_ARCHIVE_AET: ${ARCHIVE_AET:-}
+      MACULENS_ARCHIVE_HOST: ${ARCHIVE_HOST:-}
+      MACULENS_ARCHIVE_PORT: ${ARCHIVE_PORT:-}
       MACULENS_PACS_URL: http://bridge:8042/dicom-web
       MACULENS_PACS_USERNAME: maculens
       MACULENS_PACS_PASSWORD: ${BRIDGE_SECRET:-}
@@ -81,7 +90,8 @@ services:
     depends_on:
       maculens-pacs: { condition: service_healthy }
     ports: ["4242:4242"]
-    environment: [BRIDGE_SECRET, ARCHIVE_AET, ARCHIVE_HOST, ARCHIVE_PORT]
+    environment: [BRIDGE_SECRET]
+    mem_limit: 4g
     volumes: ["bridge:/var/lib/orthanc/db-v6"]
     restart: unless-stopped
 

@@ -2,6 +2,7 @@
 # GPU image: docker build -f docker/Dockerfile -t maculens:gpu --build-arg RUNTIME=gpu .
 # The gpu extra brings CUDA and cuDNN as wheels, so the two share a base; the host gives the driver.
 FROM python:3.12-slim AS build
+# Several extras may be named: cpu,heidelberg
 ARG RUNTIME=cpu
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

@@ -248,3 +248,13 @@ def test_the_alerts_fire_when_they_should(repository, arguments):
 def test_the_manifests_follow_the_kubernetes_schemas(repository, name):
     text = (repository / "deploy" / "kubernetes" / f"{name}.yaml").read_text()
     assert all(validate(each, "1.31", strict=True) for each in yaml.safe_load_all(text))
+
+
+def test_compose_limits_each_containers_memory_and_prometheus_scrapes_all_of_ours(repository):
+    services = yaml.safe_load((repository / "docker-compose.yml").read_text())["services"]
+    jobs = yaml.safe_load((repository / "deploy" / "monitoring" / "prometheus.yml").read_text())
+    scraped = {n for job in jobs["scrape_configs"] for n in job["dns_sd_configs"][0]["names"]}
+    assert all("mem_limit" in service for service in services.values())
+    assert scraped == {n for n, each in services.items() if each.get("image") == "maculens:cpu"}
+    assert services["maculens-pacs"]["command"][0] == "watch"
+    assert "maculens-pacs" in services["bridge"]["depends_on"]

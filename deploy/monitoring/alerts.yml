@@ -1,8 +1,9 @@
 groups:
   - name: maculens
     rules:
+      # By a metric of the service's own, since each Prometheus names its jobs in its own way.
       - alert: MaculensDown
-        expr: absent(up{job="maculens"} == 1)
+        expr: absent(maculens_workers)
         for: 2m
         labels: { severity: critical }
         annotations: { summary: No replica answers. }
@@ -20,6 +21,24 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: Requests are turned away. Add replicas. }
+
+      # It remembers a watcher for a day, and so also fires when one has gone.
+      - alert: MaculensWatcherBlind
+        expr: time() - max(max_over_time(maculens_watch_last_search_timestamp_seconds[1d])) > 300
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "The watcher is down, or cannot search the PACS." }
+
+      - alert: MaculensStudiesWaiting
+        expr: max(maculens_watch_oldest_waiting_seconds) > 900
+        labels: { severity: critical }
+        annotations: { summary: A study has had no report for 15 minutes. }
+
+      - alert: MaculensWatcherFailures
+        expr: sum(increase(maculens_watch_failures_total[10m])) > 2
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: The watcher keeps failing. Its log says why. }
 
       # The last day against the week before it, once both have enough images to mean something.
       - record: maculens:analyses:1d

@@ -9,4 +9,4 @@ COPY orthanc.json /etc/bridge/
 # hadolint ignore=DL3066
 USER orthanc
 EXPOSE 4242
-CMD ["/usr/sbin/Orthanc", "/etc/bridge/orthanc.json"]
+CMD ["sh", "-c", ": \"${BRIDGE_SECRET:?set it to a long random password}\" && exec /usr/sbin/Orthanc /etc/bridge/orthanc.json"]

@@ -8,8 +8,8 @@ spec:
       containers:
         - name: maculens
           env: [{ name: MACULENS_DEVICE, value: cuda }]
-          # One process keeps about four cores busy, and the card less, so the autoscaler watches
-          # the cores. Let the device plugin share each card between several pods.
+          # Decoding keeps the cores busier than the card, so the autoscaler watches the cores.
+          # Let the device plugin share each card between several pods.
           resources:
             requests: { cpu: "4", memory: 4Gi }
             limits: { cpu: "4", memory: 8Gi, nvidia.com/gpu: 1 }
