@@ -14,7 +14,7 @@ from maculens.analysis.clearing import (
     unread_lines,
 )
 from maculens.analysis.results import Analysis, Options, Problem
-from maculens.analysis.study import Instance, Patient, Study
+from maculens.analysis.study import Instance, Study, identity_of
 from maculens.analyzer import Analyzer, Canvases
 from maculens.documents.visit import Image, Visit
 from maculens.errors import NoPixels, OwnResult, RequestError
@@ -74,14 +74,7 @@ class Visits:
         said = Header({k: v for k, v in (stated or {}).items() if k == "PatientID"})
         eyes = judge_eyes(instances, expected)
         study = Study(
-            study_instance_uid=header.study_uid or None,
-            patient=Patient(
-                id=header.identity.get("PatientID"),
-                name=header.patient_name,
-                birth_date=header.date("PatientBirthDate"),
-            ),
-            date=header.date("StudyDate"),
-            accession_number=header.identity.get("AccessionNumber"),
+            **identity_of(header),
             referral=judge_patient(instances, eyes, one_patient=is_one_patient([*counted, said])),
             eyes=eyes,
             unknown_laterality=[

@@ -1,13 +1,13 @@
 """A patient's visit: its instances, its eyes and its one verdict."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from maculens.analysis import wording
 from maculens.analysis.referral import referral
 from maculens.analysis.results import NOTICE, Analysis, Diagnosis, Problem, Referral, Scope
-from maculens.imaging.header import Laterality
+from maculens.imaging.header import Header, Laterality
 
 
 class Instance(BaseModel):
@@ -63,11 +63,27 @@ class Patient(BaseModel):
     birth_date: str | None = Field(default=None, description="YYYY-MM-DD.")
 
 
-class Study(BaseModel):
+class StudyIdentity(BaseModel):
     study_instance_uid: str | None = None
     patient: Patient = Patient()
     date: str | None = Field(default=None, description="YYYY-MM-DD.")
     accession_number: str | None = None
+
+
+def identity_of(header: Header) -> dict[str, Any]:
+    return {
+        "study_instance_uid": header.study_uid or None,
+        "patient": Patient(
+            id=header.identity.get("PatientID"),
+            name=header.patient_name,
+            birth_date=header.date("PatientBirthDate"),
+        ),
+        "date": header.date("StudyDate"),
+        "accession_number": header.identity.get("AccessionNumber"),
+    }
+
+
+class Study(StudyIdentity):
     referral: Referral = Field(description="For the patient.")
     eyes: dict[Laterality, Eye]
     unknown_laterality: list[str | None] = Field(description="They can refer, and clear no eye.")

@@ -16,6 +16,7 @@ async def require_key(
     bearer: Annotated[HTTPAuthorizationCredentials | None, Security(HTTPBearer(auto_error=False))],
 ) -> None:
     keys = service.settings.keys
-    offered = [header or "", bearer.credentials if bearer else ""]
-    if keys and not any(hmac.compare_digest(k.encode(), o.encode()) for k in keys for o in offered):
+    # Starlette reads a header's bytes as Latin-1.
+    offered = [text.encode("latin-1") for text in (header, bearer and bearer.credentials) if text]
+    if keys and not any(hmac.compare_digest(k.encode(), o) for k in keys for o in offered):
         raise Unauthorized("Send a valid key in X-API-Key, or as a bearer token.")

@@ -6,22 +6,23 @@ from dataclasses import replace
 from datetime import date
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from maculens.analysis.clearing import SIDES
 from maculens.analysis.results import Options
-from maculens.analysis.study import Study
+from maculens.analysis.study import Study, StudyIdentity, identity_of
 from maculens.api.admission import Job
-from maculens.api.negotiation import DICOM, FHIR, JSON, PDF, preferred
+from maculens.api.negotiation import DICOM, FHIR, JSON, PDF, answers_in_json, preferred
 from maculens.api.problems import documented
-from maculens.api.schemas import FILES, attachment, form_body, other_replies
+from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies
 from maculens.api.service import CurrentService, json_reply
 from maculens.api.uploads import Form
 from maculens.documents.codes import derived_uid
 from maculens.documents.fhir import study_bundle
 from maculens.documents.visit import Visit
 from maculens.errors import InvalidOption, describe
+from maculens.imaging.decoding import header_in
 from maculens.imaging.header import Laterality
 from maculens.visits import Visits
 
@@ -34,6 +35,10 @@ Eyes = Annotated[Laterality | None, Query(description=_ONE_EYE)]
 
 class StudyOptions(Options):
     eyes: Laterality | None = Field(default=None, description=_ONE_EYE)
+
+
+class Identity(StudyIdentity):
+    laterality: Laterality | None = None
 
 
 class About(BaseModel):
@@ -102,6 +107,27 @@ async def analyze_uploaded_study(
 
     fields = (*Options.model_fields, *About.model_fields)
     return await service.handle(request, plan, many=True, files=_FIELDS, fields=fields)
+
+
+@router.post(
+    "/identify",
+    response_model=Identity,
+    responses=documented(408, 413, 422, 503),
+    openapi_extra={"requestBody": {"content": {"application/octet-stream": {"schema": FILE}}}},
+    dependencies=[Depends(answers_in_json)],
+)
+async def identify(request: Request, service: CurrentService) -> Response:
+    """Say whose a file is by its tags, so that files can be sorted into studies.
+
+    The file's first few megabytes are enough. What it does not state is null.
+    """
+
+    def plan(form: Form) -> Job:
+        header = header_in(form.files[0].data, service.limits)
+        identity = Identity(**identity_of(header), laterality=header.laterality)
+        return Job(1, lambda: json_reply(identity))
+
+    return await service.handle(request, plan, fields=())
 
 
 def study_reply(visit: Visit, media_type: str) -> Response:

@@ -27,7 +27,7 @@ class Part:
         """Of its Content-Disposition: `name` or `filename`."""
         headers = HeaderParser().parsestr(self.head.decode(errors="replace"))
         value = headers.get_param(name, header="content-disposition")
-        return None if value is None else collapse_rfc2231_value(value)
+        return collapse_rfc2231_value(value) if isinstance(value, tuple) else value
 
 
 def splitter_for(content_type: str) -> "Splitter | None":

@@ -1,114 +1,140 @@
-// Files in, the list of results, and the one that is shown.
+// The page: files in, the worklist, and the visit that is shown.
 
-import { $, html } from "./dom.js";
-import { findingTables } from "./findings.js";
-import { analyse, curlCommand, post, useKey } from "./service.js";
-import { showPicture } from "./stage.js";
-import { urgency, verdict } from "./verdict.js";
+import { $, html, report } from "./dom.js";
+import { eyeSections } from "./eyes.js";
+import { copied, dropped, picked } from "./files.js";
+import { saveJson, saveList, saveReport } from "./saving.js";
+import { cancel, curlCommand, hasKey, useKey } from "./service.js";
+import { sortingControls } from "./sorting.js";
+import { loneResult, nameOf, rankOf, referralOf, signed, verdict } from "./verdict.js";
+import { add, changes, failed, retry, visitOf, visits, waiting, work } from "./visits.js";
 
-const waiting = [];
-const entries = [];
-let current, chosen, working;
+const UNCLAIMED = "To judge the patient, give an ID below, say which eye this is, and add the other eye.";
+const rows = new WeakMap();
+const stale = new Set();
+let current, destination, controlled;
+let fresh = []; // until the reader picks or touches one, the most urgent of these files is shown
+let adding = Promise.resolve();
+let additions = 0;
 
-async function add(files) {
-  waiting.push(...files);
-  if (working) return;
-  [working, chosen] = [true, false];
-  const added = [];
-  while (waiting.length) {
-    const [file] = waiting;
-    $("progress").textContent = `Analysing… ${waiting.length} to go`;
-    const result = await analyse(file);
-    $("key-form").hidden = result.code !== "unauthorized";
-    if (result.code === "unauthorized") {
-      $("key").focus();
-      break;
+const sorted = () => visits.toSorted((a, b) => rankOf(referralOf(a)) - rankOf(referralOf(b)));
+
+function take(found, { visit, side = "" } = {}) {
+  additions++;
+  const copyAll = async () => {
+    const [listed, unreadable] = [[], []];
+    for (const [file, path] of await found) {
+      const copy = await copied(file, path).catch(() => void unreadable.push(path));
+      if (copy) listed.push(await add({ ...copy, side }, visit));
     }
-    waiting.shift();
-    added.push(await listed(file, result));
-    // Until the reader picks one, show the most urgent of the new files.
-    const first = entries.find((entry) => added.includes(entry));
-    if (!chosen && first !== current) show(first);
-  }
-  $("progress").textContent = waiting.length ? "A valid key is needed." : "";
-  working = false;
-}
-
-async function listed(file, result) {
-  const entry = { file, result };
-  // A browser turns a JPEG upright as the service does, so zooming can use every pixel of it.
-  if (result.preview && (await file.slice(0, 2).arrayBuffer().then((b) => new DataView(b).getUint16(0))) === 0xffd8) {
-    entry.original = URL.createObjectURL(file);
-  }
-  const { tone, title, rank } = urgency(result);
-  const click = () => {
-    chosen = true;
-    show(entry);
+    if (!visit) fresh = listed;
+    if (unreadable.length) throw new Error(`These could not be opened, and are not listed: ${unreadable.join(", ")}`);
   };
-  entry.button = html("button", { class: tone, click }, html("strong", {}, title), html("span", {}, file.name));
-  const place = entries.filter((other) => urgency(other.result).rank <= rank).length;
-  entries.splice(place, 0, entry);
-  $("list").insertBefore(html("li", {}, entry.button), $("list").children[place] ?? null);
-  return entry;
+  adding = adding.then(() => report("Opening the files…", copyAll)).then(() => {
+    additions--;
+    refresh();
+  });
 }
 
-function show(entry) {
-  current = entry;
-  const { file, result } = entry;
-  for (const other of entries) other.button.setAttribute("aria-current", other === entry);
-  $("empty").hidden = true;
-  $("result").hidden = false;
-  $("verdict").className = urgency(result).tone;
-  $("verdict").replaceChildren(...verdict(file.name, result));
-  $("findings").replaceChildren(...findingTables(result));
-  $("picture").hidden = !result.preview;
-  if (result.preview) showPicture(entry, () => explain(entry));
-  $("save-dicom").hidden = !result.source?.sop_instance_uid;
-  $("curl").textContent = curlCommand(file, result);
-  const { model, source } = result;
-  $("provenance").textContent = [
-    model && `Model ${model.name} ${model.version} (${model.sha256.slice(0, 12)})`,
-    source && `file ${source.sha256.slice(0, 12)}, ${source.width}×${source.height}`,
-    source?.sop_instance_uid && `instance ${source.sop_instance_uid}`,
-  ].filter(Boolean).join(" · ");
+function refresh() {
+  const order = sorted();
+  const first = order.find((visit) => visit.files.some((file) => fresh.includes(file)));
+  const next = first ?? (visits.includes(current) ? current : order[0]);
+  if (next !== current || stale.has(current)) show(next);
+  order.forEach((visit, place) => {
+    if (!rows.has(visit)) rows.set(visit, html("li", {}, html("button", { click: () => choose(visit) })));
+    const [row, referral] = [rows.get(visit), referralOf(visit)];
+    if (stale.has(visit)) row.firstChild.replaceChildren(html("strong", {}, signed(referral)), html("span", {}, nameOf(visit)));
+    row.firstChild.className = referral.action;
+    row.firstChild.setAttribute("aria-current", visit === current);
+    if ($("list").children[place] !== row) $("list").insertBefore(row, $("list").children[place] ?? null);
+  });
+  while ($("list").children.length > order.length) $("list").lastChild.remove();
+  stale.clear();
+  showProgress();
+  if (!additions) work();
 }
 
-async function explain(entry) {
-  $("progress").textContent = "Explaining…";
-  const { explanation, detail } = await analyse(entry.file, { explain: true });
-  $("progress").textContent = explanation ? "" : detail;
-  entry.result.explanation = explanation ?? null;
-  $("curl").textContent = curlCommand(current.file, current.result);
-  return explanation;
+function showProgress() {
+  const [left, lost] = [waiting().length, failed()];
+  const locked = lost.some(({ problem }) => problem.code === "unauthorized");
+  $("progress").textContent = left ? `Analysing… ${left} to go` : lost.length && !locked ? `${lost.length} not analysed` : "";
+  $("cancel").hidden = !left;
+  $("retry").hidden = !lost.length || locked;
+  $("save-list").hidden = !visits.length;
+  $("key-label").textContent = hasKey() ? "That key was refused. Enter another." : "This service needs an API key";
+  const asking = locked && $("key-form").hidden;
+  $("key-form").hidden = !locked;
+  if (asking) $("key").select();
 }
 
-function save(blob, name) {
-  const href = URL.createObjectURL(blob);
-  html("a", { href, download: name }).click();
-  URL.revokeObjectURL(href);
+function choose(visit) {
+  [fresh, current] = [[], visit];
+  stale.add(visit);
+  refresh();
+  $("verdict").scrollIntoView({ block: "nearest" });
 }
 
-$("save-json").onclick = () =>
-  save(new Blob([JSON.stringify(current.result, null, 1)]), `${current.file.name}.json`);
-$("save-dicom").onclick = async () => {
-  const { file } = current;
-  const reply = await post(file, { accept: "application/dicom" });
-  if (reply.ok) save(await reply.blob(), `${file.name}.report.dcm`);
-  else $("progress").textContent = (await reply.json()).detail;
-};
-$("print").onclick = () => print();
+function show(visit) {
+  current = visit;
+  $("empty").hidden = Boolean(visit);
+  $("result").hidden = !visit;
+  if (!visit) return;
+  const [{ study }, referral] = [visit, referralOf(visit)];
+  const lone = loneResult(visit);
+  const remarks = lone ? [UNCLAIMED] : [...(study?.unread ?? []), ...(study?.not_assessed ?? [])];
+  $("verdict").className = `verdict ${referral.action}`;
+  $("verdict").replaceChildren(
+    html("p", { class: "who" }, nameOf(visit)),
+    ...verdict("h2", referral),
+    ...remarks.map((remark) => html("p", { class: "quiet" }, remark)),
+  );
+  const pick = (side) => {
+    destination = { visit, side };
+    $("eye-files").click();
+  };
+  $("eyes").replaceChildren(...eyeSections(visit, pick));
+  showControls(visit);
+  $("taking").hidden = !study;
+  $("curl").textContent = curlCommand(visit);
+}
+
+/** An answer that arrives must not take a field from under the reader's hands. */
+function showControls(visit) {
+  const focused = $("sorting").contains(document.activeElement) && document.activeElement;
+  if (focused && controlled.visit === visit && controlled.version === visit.version) return;
+  controlled = { visit, version: visit.version };
+  $("sorting").replaceChildren(...sortingControls(visit, (file) => choose(visitOf(file))));
+  if (focused) [...$("sorting").querySelectorAll("*")].find((each) => each.ariaLabel === focused.ariaLabel)?.focus();
+}
+
+changes.addEventListener("change", ({ detail }) => {
+  if (!stale.size) setTimeout(refresh);
+  stale.add(detail);
+});
+for (const id of ["files", "folder", "eye-files"]) {
+  $(id).onchange = ({ target }) => {
+    take(picked(target.files), id === "eye-files" ? destination : {});
+    target.value = "";
+  };
+}
+for (const touch of ["pointerdown", "keydown", "input"]) $("result").addEventListener(touch, () => (fresh = []));
 $("key-form").onsubmit = (event) => {
   event.preventDefault();
   useKey($("key").value);
-  add([]);
+  $("key-form").hidden = true;
+  retry();
 };
-$("files").onchange = ({ target }) => {
-  add([...target.files]);
-  target.value = "";
-};
+$("cancel").onclick = cancel;
+$("retry").onclick = retry;
+$("save-list").onclick = () => saveList(sorted());
+$("save-pdf").onclick = () => saveReport(current, "application/pdf", "pdf");
+$("save-dicom").onclick = () => saveReport(current, "application/dicom", "dcm");
+$("save-json").onclick = () => saveJson(current);
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => {
   event.preventDefault();
-  add([...event.dataTransfer.files]);
+  take(dropped(event.dataTransfer));
 };
-document.onpaste = ({ clipboardData }) => clipboardData.files.length === 0 || add([...clipboardData.files]);
+document.onpaste = ({ clipboardData }) => clipboardData.files.length === 0 || take(picked(clipboardData.files));
+window.addEventListener("beforeunload", (event) => visits.length && event.preventDefault());

@@ -16,3 +16,19 @@ export const html = (tag, attributes = {}, ...children) =>
 
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** Says what is going on, and then why it failed, if it did. */
+export async function report(doing, task) {
+  const say = (text, failed = false) => {
+    $("message").textContent = text;
+    $("message").classList.toggle("failure", failed);
+  };
+  say(doing);
+  try {
+    const outcome = await task();
+    say("");
+    return outcome;
+  } catch (error) {
+    say(`That failed. ${error.message}`, true);
+  }
+}

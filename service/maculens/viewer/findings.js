@@ -1,7 +1,7 @@
-// Each finding's answer, probability, interval and histogram.
+// Each finding's answer, probability, interval and histogram, beside the switch for its map.
 
 import { html, svg } from "./dom.js";
-import { percent } from "./verdict.js";
+import { findingsOf, percent } from "./verdict.js";
 
 function histogram({ histogram: counts, probability, present, threshold }) {
   // The threshold is on the support for the answer given, so for an absent finding it is mirrored.
@@ -23,35 +23,41 @@ function histogram({ histogram: counts, probability, present, threshold }) {
   );
 }
 
-function row([name, finding]) {
-  const answer = finding.present ? "Present" : "Absent";
-  return html(
-    "tr", { class: finding.present && name !== "normal" ? "present" : "" },
-    html("th", { scope: "row" }, finding.display),
-    html("td", { class: "answer" }, finding.uncertain ? "Uncertain" : answer,
-      finding.uncertain && html("span", { class: "quiet" }, `called ${answer.toLowerCase()}`)),
+function table(entries, switchFor) {
+  const headings = ["Finding and its map", "Answer", "Probability", "Passes"];
+  const row = ([name, finding]) => html(
+    "tr", { class: finding.present && !finding.uncertain && name !== "normal" ? "present" : "" },
+    html("th", { scope: "row" }, switchFor(name) ?? finding.display),
+    html("td", { class: "answer" }, finding.uncertain ? "Possible" : finding.present ? "Found" : "Not found"),
     html("td", {}, percent(finding.probability),
       html("span", { class: "quiet" }, `${finding.interval.map((p) => Math.round(100 * p)).join("–")}%`)),
     html("td", {}, histogram(finding)),
   );
+  return entries.length > 0 && html(
+    "table", {},
+    html("thead", {}, html("tr", {}, ...headings.map((text) => html("th", { scope: "col" }, text)))),
+    html("tbody", {}, ...entries.map(row)),
+  );
 }
 
-function table(title, findings) {
-  const rows = Object.entries(findings).sort(([, a], [, b]) => b.probability - a.probability);
-  const headings = [title, "Answer", "Probability", "Passes"].map((text) => html("th", { scope: "col" }, text));
-  return rows.length > 0 &&
-    html("table", {}, html("thead", {}, html("tr", {}, ...headings)), html("tbody", {}, ...rows.map(row)));
-}
-
-export function findingTables(result) {
+/** What was found or is in doubt comes first. The rest is folded away. */
+export function findingTables(result, switchFor) {
   if (!result.diagnosis) return [];
-  const missing = result.not_assessed.join(", ").replaceAll("_", " ");
+  const weight = ([name, { probability }]) => (name === result.deciding_finding ? 2 : probability);
+  const entries = Object.entries(findingsOf(result)).filter(([name]) => name !== "normal").sort((a, b) => weight(b) - weight(a));
+  const flagged = entries.filter(([name, f]) => f.present || name === result.deciding_finding || (f.uncertain && name in result.classes));
+  const others = entries.filter((entry) => !flagged.includes(entry));
+  const grade = ({ display, name, uncertain }) => html("p", {}, `${display}: ${name.toLowerCase()}${uncertain ? ", uncertain" : ""}.`);
   return [
-    table("Condition", result.classes),
-    table("Lesion", result.lesions),
-    missing && html("p", {}, `Not assessed: ${missing}.`),
-    html("p", { class: "quiet" },
-      `Ranges hold 90% of ${result.passes} dropout passes. Histograms run from 0 to 100%: ` +
-      "the dotted line is the median, and the solid line the threshold for a confident answer."),
-  ].filter(Boolean);
+    table(flagged, switchFor),
+    ...Object.values(result.grades).map(grade),
+    html(
+      "details", {},
+      html("summary", {}, `${others.length} ${flagged.length ? "further " : ""}findings that were looked for`),
+      table(others, switchFor),
+      html("p", { class: "quiet" },
+        `Ranges hold 90% of ${result.passes} dropout passes. Histograms run from 0 to 100%: ` +
+        "the dotted line is the median, and the solid line the threshold for a confident answer."),
+    ),
+  ];
 }
