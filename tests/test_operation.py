@@ -133,7 +133,7 @@ def test_workers_share_their_limits_and_metrics_and_one_that_dies_is_replaced(mo
         with client_of(port) as http:
             return metric(http, name)
 
-    answered = 'maculens_analyses_total{model="fundus",referred="true",status="ok"}'
+    answered = 'maculens_analyses_total{model="fundus",referred="false",status="ok"}'
     arguments = ("--models", models, "--workers", 2)
     with serving(port := free_port(), *arguments, MACULENS_MAX_QUEUE="1") as server:
         eventually(lambda: fresh("maculens_workers") == 2)

@@ -16,6 +16,8 @@ from generated import fundus, volume
 from processes import eventually, listening, serving
 
 ORTHANC, SECRET = "/usr/sbin/Orthanc", "secret"
+# pynetdicom installs programs of the same names.
+STORESCP, STORESCU = "/usr/bin/storescp", "/usr/bin/storescu"
 SETTLE = 2
 SICK = np.asarray(fundus(spot=(0.31, 0.69)))
 IMAGES = [
@@ -160,7 +162,7 @@ def morning(folder):
 def test_a_morning_ends_with_one_current_report_for_each_study(models, repository, tmp_path):
     (archive := tmp_path / "archive").mkdir()
     morning(tmp_path)
-    tool("storescp", "--version")
+    tool(STORESCP, "--version")
 
     def bridge(secret=SECRET):
         variables = {"BRIDGE_STORAGE": str(tmp_path / "bridge"), "BRIDGE_SECRET": secret}
@@ -191,13 +193,11 @@ def test_a_morning_ends_with_one_current_report_for_each_study(models, repositor
         )
 
     def receiver():
-        return listening(["storescp", "--fork", "-od", archive, 11112], 11112)
+        return listening([STORESCP, "--fork", "-od", archive, 11112], 11112)
 
     def arrive(numbers):
         files = [path for n in numbers for path in (tmp_path / str(n)).iterdir()]
-        tool(
-            "storescu", "--required", "-aec", "MACULENS", "127.0.0.1", 4242, *files, TCP_NODELAY="1"
-        )
+        tool(STORESCU, "--required", "-aec", "MACULENS", "127.0.0.1", 4242, *files, TCP_NODELAY="1")
 
     def metric(name):
         lines = httpx2.get("http://127.0.0.1:8000/metrics").text.splitlines()

@@ -36,7 +36,12 @@ from maculens_training.model.network import Network
 from maculens_training.model.processes import process_group
 from maculens_training.recipes.schema import Recipe, read_recipe
 
-_LIMITS = {"refused", "foreign_margin", "distance_margin"}  # of the gate: set by `calibrate`
+_LIMITS = {
+    "refused",
+    "caught",
+    "foreign_margin",
+    "distance_margin",
+}  # of the gate: set by `calibrate`
 
 
 def train_bundle(

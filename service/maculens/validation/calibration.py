@@ -140,6 +140,9 @@ def _no_looser(changes: Changes, old: Manifest, new: Manifest) -> Changes:
         raw = (sign * logit(getattr(before, answer)) - before.bias) / before.scale
         return float(expit(sign * (raw * after.scale + after.bias)))
 
+    # A doubt about an urgent lesion stops clearing too.
+    urgent = (name for name, label in new.vocabulary.lesions.items() if label.priority == "urgent")
+    changes = {name: {"absent": new.thresholds[name].absent} for name in urgent} | changes
     return {
         name: {answer: max(value, carried(name, answer)) for answer, value in change.items()}
         for name, change in changes.items()

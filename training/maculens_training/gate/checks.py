@@ -64,6 +64,8 @@ def with_limits(
     poor = np.array([is_among(case, settings.poor + settings.cataract) for case in cases])
     if good.sum() >= FEWEST_GOOD:
         quality = float(np.quantile(worst[good], 1 - settings.refused))
+        if poor.sum() >= FEWEST_GOOD:  # most pictures lie between the two grades, and can be read
+            quality = max(quality, float(np.quantile(worst[poor], 1 - settings.caught)))
     else:
         quality = max(float(np.quantile(worst[~poor], 1 - settings.refused)), 0)
     usual = {cause: float(np.quantile(values, 0.99)) for cause, values in column.items()}

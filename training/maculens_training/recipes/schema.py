@@ -187,6 +187,8 @@ class GateSettings(Record):
     """Also learns which photographs are centred on the optic disc."""
     refused: Share = 0.01
     """The share of the validation images, or of the good ones, that may be called ungradable."""
+    caught: Share = 1
+    """The share of the rejected images that it is enough to refuse."""
     foreign_margin: NonNegativeFloat = 2
     """Log-odds of "foreign" allowed beyond 99% of the validation images, for other devices."""
     distance_margin: PositiveFloat = 1.6
