@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from maculens.bundle.folders import write_manifest
 from maculens.bundle.manifest import Manifest
-from maculens.bundle.model import write_manifest
 from maculens.bundle.runtime import Runtime, usable_cores
 from maculens.bundle.sampling import dropout_masks
 from maculens_training.export.bundle import export_graphs
@@ -30,12 +30,12 @@ def full_passes_a_second(folder: Path, passes: int) -> float:
     steps, sampling, runtime = manifest.preprocessing, manifest.sampling, Runtime("cpu")
     trunk, head = (runtime.open((folder / n).read_bytes()) for n in ("trunk.onnx", "head.onnx"))
     count = sampling.chunk if sampling.dropout else 1
-    shape = (count, steps.height, steps.width, len(steps.mode))
+    shape = (1, steps.height, steps.width, len(steps.mode))
     pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
     def run(start: int) -> None:
-        for image in pixels:
-            encoded = trunk.run({"pixels": image[None]})
+        for _ in range(count):
+            encoded = trunk.run({"pixels": pixels})
         head.run(encoded | dropout_masks(sampling, start, count))
 
     with ThreadPoolExecutor(usable_cores()) as pool:

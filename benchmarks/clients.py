@@ -45,11 +45,13 @@ def request(route: str, file: bytes | None = None) -> bytes:
 
 
 async def exchange(connection: Connection, message: bytes) -> tuple[int, float]:
-    """The reply's status, and the seconds until its last byte."""
+    """The reply's status, and the seconds until its last byte. It closes as the reply asks."""
     (reader, writer), start = connection, time.perf_counter()
     writer.write(message)
     head = await reader.readuntil(b"\r\n\r\n")
     await reader.readexactly(int(re.findall(rb"(?i)content-length: *(\d+)", head)[0]))
+    if b"connection: close" in head.lower():
+        writer.close()
     return int(head[9:12]), time.perf_counter() - start
 
 
@@ -74,7 +76,7 @@ def closed_loop(
                 raise RuntimeError(f"A request was answered with {status}")
             if start < time.perf_counter() <= start + seconds:
                 tally.add(status, latency)
-            if reconnect:
+            if reconnect or connection[1].is_closing():
                 connection[1].close()
                 connection = await asyncio.open_connection("127.0.0.1", port)
         connection[1].close()

@@ -31,7 +31,7 @@ async def flood(server: Server, files: list[bytes], rate: float) -> tuple[Tally,
     start = time.perf_counter()
 
     async def send(message: bytes, tally: Tally) -> None:
-        while idle and idle[-1][0].at_eof():
+        while idle and (idle[-1][0].at_eof() or idle[-1][1].is_closing()):
             idle.pop()[1].close()
         connection = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", server.port)
         outcome = await exchange(connection, message)
@@ -71,6 +71,8 @@ async def soak(server: Server, messages: list[bytes]) -> None:
         connection = await asyncio.open_connection("127.0.0.1", server.port)
         for _ in range(count):
             tally.add(*await exchange(connection, next(upcoming)))
+            if connection[1].is_closing():
+                connection = await asyncio.open_connection("127.0.0.1", server.port)
         connection[1].close()
 
     for _ in range(10):

@@ -5,6 +5,7 @@ Usage: python benchmarks/explanations.py BUNDLE LABEL_TABLE     (needs the `trai
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from maculens.bundle.runtime import Runtime, Session
 from maculens.bundle.sampling import Scores, to_probabilities
 from maculens.datasets.cases import in_split
 from maculens.datasets.labels import read_cases
-from maculens.imaging.preparation import prepare
 from maculens.imaging.source import Pixels
 
 IMAGES = 30
@@ -55,9 +55,10 @@ def main(folder: Path, table: Path) -> None:
         if not diagnosis or diagnosis.label in ("normal", "other") or diagnosis.probability < 0.5:
             continue
         target = classes.index(diagnosis.label)
-        pixels = prepare(cases[index].picture(), manifest.preprocessing).pixels
+        prepared = cases[index].prepared(manifest.preprocessing)
+        pixels = prepared.pixels
         start = time.process_time()
-        bundle.encode(pixels)
+        bundle.encode(prepared)
         middle = time.process_time()
         heat = bundle.relevance(pixels, diagnosis.label)
         costs.append((time.process_time() - middle) / (middle - start))
@@ -67,7 +68,8 @@ def main(folder: Path, table: Path) -> None:
             "Random": rng.random(heat.shape),
         }
         for name, order in orders.items():
-            logits = [bundle.plain_logits(bundle.encode(removed(pixels, order, s))) for s in SHARES]
+            changed = (replace(prepared, pixels=removed(pixels, order, s)) for s in SHARES)
+            logits = [bundle.plain_logits(bundle.encode(each)) for each in changed]
             curves.setdefault(name, []).append(
                 to_probabilities(np.array(logits), manifest)[:, target]
             )

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,8 @@ from maculens import Analysis, Analyzer
 from maculens.bundle.runtime import CUDA_PROVIDER, ROWS, usable_cores
 from maculens.bundle.sampling import dropout_masks
 from maculens.datasets.sheets import read_sheet
-from served import MODELS, Server, answered, serve, serve_peer, table
+from maculens.imaging.preparation import Prepared
+from served import MODELS, answered, serve, serve_peer, table
 
 TOLERANCE = 0.01
 CLIENTS = (1, 8, 64)
@@ -32,7 +33,9 @@ def stays_on_the_card(analyzer: Analyzer, scratch: Path) -> bool:
     for name, bundle in analyzer.bundles.items():
         steps = bundle.manifest.preprocessing
         pixels = np.zeros((steps.height, steps.width, len(steps.mode)), np.uint8)
-        tensors = bundle.encode(pixels) | dropout_masks(bundle.manifest.sampling, 0, 100)
+        tensors = bundle.encode(Prepared(pixels, (0, 0, 1, 1))) | dropout_masks(
+            bundle.manifest.sampling, 0, 100
+        )
         for graph in ("trunk.onnx", "head.onnx"):
             options = onnxruntime.SessionOptions()
             options.enable_profiling, options.profile_file_prefix = True, str(scratch / name)
@@ -53,7 +56,7 @@ def agrees_with_the_cpu(analyzer: Analyzer, labels: Path) -> bool:
     paths = [
         sheet.folder / row.cells["image"] for row in sheet.rows if row.cells["split"] == "test"
     ]
-    with ThreadPoolExecutor(CORES) as pool:  # concurrent, and so batched
+    with ThreadPoolExecutor(CORES) as pool:
         pairs = [
             *zip(pool.map(analyzer.analyze, paths), pool.map(reference.analyze, paths), strict=True)
         ]
@@ -85,21 +88,12 @@ def _near_a_threshold(analysis: Analysis) -> bool:
 
 
 def speeds(folder: Path, python: Path) -> Iterator[list[str]]:
-    def ours(replicas: int, batching: str) -> list[AbstractContextManager[Server]]:
-        settings = {
-            "DEVICE": "cuda",
-            "BATCHING": batching,
-            "THREADS": str(max(CORES // replicas, 1)),
-        }
-        return [serve(**{f"MACULENS_{k}": v for k, v in settings.items()}) for _ in range(replicas)]
-
+    replicas = max(CORES // 2, 1)
+    alone = {"MACULENS_DEVICE": "cuda", "MACULENS_WORKERS": "1", "MACULENS_THREADS": "2"}
     peer = (python, "ordinary", MODELS / "fundus")
     setups = {
-        **{
-            f"Maculens, {replicas} replicas, batching {batching}": ours(replicas, batching)
-            for replicas in (max(CORES // 2, 1), 1)
-            for batching in ("on", "off")
-        },
+        "Maculens, one command": [serve(MACULENS_DEVICE="cuda")],
+        f"Maculens, {replicas} replicas": [serve(**alone) for _ in range(replicas)],
         f"LitServe, {CORES} workers": [serve_peer("LitServe", *peer, CORES, "cuda")],
     }
     files: list[bytes] = []
@@ -107,7 +101,9 @@ def speeds(folder: Path, python: Path) -> Iterator[list[str]]:
         with ExitStack() as stack, ThreadPoolExecutor() as pool:
             servers = list(pool.map(stack.enter_context, launches))
             files = files or answered(folder, servers[0])["fundus"]
-            closed_loop(servers, files, max(CLIENTS), 2)  # each worker plans its kernels
+            closed_loop(
+                servers, files, max(CLIENTS), 6, reconnect=True
+            )  # each worker plans its kernels
             tallies = [closed_loop(servers, files, clients, 4) for clients in CLIENTS]
             yield [name, *(f"{t.rate():.0f}/s, {t.ms(50):.0f}, {t.ms(99):.0f}" for t in tallies)]
 
@@ -115,7 +111,14 @@ def speeds(folder: Path, python: Path) -> Iterator[list[str]]:
 def trains_on_the_card(labels: Path, scratch: Path) -> bool:
     """With the recipe that the table's folder is named after."""
     changes = ("schedule.epochs=1", "schedule.compile=false", "network.pretrained=false")
-    command = [sys.executable, "-m", "maculens", "compare", labels.parent.name, "--folds=2"]
+    command = [
+        sys.executable,
+        "-m",
+        "maculens",
+        "compare",
+        f"{labels.parent.name}-base",
+        "--folds=2",
+    ]
     command += [f"--labels={labels}", f"--out={scratch}", *(f"--set={c}" for c in changes)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     print(*(line for line in output.splitlines() if "Training on" in line), sep="\n")
@@ -124,7 +127,7 @@ def trains_on_the_card(labels: Path, scratch: Path) -> bool:
 
 def main(folder: Path, python: Path, *tables: Path) -> None:
     subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], check=True)
-    analyzer = Analyzer(device="cuda", batching=True)
+    analyzer = Analyzer(device="cuda")
     with tempfile.TemporaryDirectory() as scratch:
         passed = [
             stays_on_the_card(analyzer, Path(scratch)),

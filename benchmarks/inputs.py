@@ -15,46 +15,25 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from timeit import repeat, timeit
-from typing import Any
 
 import imagecodecs
 import numpy as np
-from maculens.documents.identity import to_bytes
 from PIL import Image, ImageOps
-from pydicom import Dataset, uid
-from pydicom.encaps import encapsulate
+from pydicom import uid
 
+import studies
 from maculens import Analyzer
-from maculens.pacs.client import Pacs
-from maculens.settings import Settings
-from served import form, serve
+from served import form, related, serve
+from studies import dicom
 
-STUDY = uid.generate_uid()
 Request = tuple[str, str, bytes, dict[str, str]]
-
-
-def dicom(pixels: Any, syntax: str | None = None, stream: bytes = b"", space: str = "") -> Dataset:
-    colour = pixels.shape[-1] == 3
-    made = Dataset()
-    made.SOPClassUID = uid.SecondaryCaptureImageStorage
-    made.StudyInstanceUID, made.SeriesInstanceUID, made.PatientID = (
-        STUDY,
-        uid.generate_uid(),
-        "TEST",
-    )
-    made.set_pixel_data(pixels, "RGB" if colour else "MONOCHROME2", 8)
-    if syntax:
-        made.file_meta.TransferSyntaxUID, made.PhotometricInterpretation = uid.UID(syntax), space
-        made.PixelData = encapsulate([stream])
-    made.preamble = bytes(128)
-    return made
 
 
 def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
     photograph = Image.open(io.BytesIO(jpeg))
     rgb = np.asarray(photograph)
     scan = np.asarray(Image.open(io.BytesIO(b_scan)).convert("L").resize((512, 1024)))
-    wrapped = dicom(rgb, uid.JPEGBaseline8Bit, jpeg, "YBR_FULL_422")
+    wrapped = studies.wrapped(jpeg)
     j2k = imagecodecs.jpeg2k_encode(rgb, codecformat="j2k")
     files = {
         f"JPEG, {photograph.width}x{photograph.height}": jpeg,
@@ -65,15 +44,13 @@ def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
             np.asarray(ImageOps.contain(photograph, (7000, 7000)))
         ),
         "PNG": imagecodecs.png_encode(rgb, 1),
-        "DICOM, JPEG baseline": to_bytes(wrapped),
-        "DICOM, uncompressed": to_bytes(dicom(rgb)),
-        "DICOM, JPEG-LS": to_bytes(
-            dicom(rgb, uid.JPEGLSLossless, imagecodecs.jpegls_encode(rgb), "RGB")
-        ),
-        "DICOM, lossless JPEG 2000": to_bytes(dicom(rgb, uid.JPEG2000Lossless, j2k, "YBR_RCT")),
+        "DICOM, JPEG baseline": wrapped,
+        "DICOM, uncompressed": dicom(rgb),
+        "DICOM, JPEG-LS": dicom(rgb, uid.JPEGLSLossless, imagecodecs.jpegls_encode(rgb), "RGB"),
+        "DICOM, lossless JPEG 2000": dicom(rgb, uid.JPEG2000Lossless, j2k, "YBR_RCT"),
         "B-scan": b_scan,
-        "Volume, 19x1024x512": to_bytes(dicom(np.stack([scan] * 19))),
-        "Volume, 128x1024x512": to_bytes(dicom(np.stack([scan] * 128))),
+        "Volume, 19x1024x512": dicom(np.stack([scan] * 19)),
+        "Volume, 128x1024x512": dicom(np.stack([scan] * 128)),
     }
     for name, data in files.items():
         yield name, "/v1/analyze", bytes(data), {}
@@ -81,16 +58,20 @@ def requests(jpeg: bytes, b_scan: bytes) -> Iterator[Request]:
     for query in ("passes=1000", "maps=overlay", "explain=true"):
         yield f"JPEG, `{query}`", f"/v1/analyze?{query}", jpeg, {}
     for accept in ("application/dicom", "application/fhir+json"):
-        yield f"DICOM JPEG to `{accept}`", "/v1/analyze", to_bytes(wrapped), {"accept": accept}
+        yield f"DICOM JPEG to `{accept}`", "/v1/analyze", wrapped, {"accept": accept}
     body, content_type = form(*[jpeg] * 16)
     yield "Batch of 16 JPEGs", "/v1/analyze/batch", body, {"content_type": content_type}
+    uid_of_study, visit = studies.visit([jpeg] * 4)
+    body, content_type = form(*visit)
+    for name, accept in (("", "application/json"), (", as a PDF", "application/pdf")):
+        headers = {"content_type": content_type, "accept": accept}
+        yield f"Visit of 4 photographs{name}", "/v1/analyze/study", body, headers
     if os.environ.get("MACULENS_PACS_URL"):
-        study = [dicom(rgb, uid.JPEGBaseline8Bit, jpeg, "YBR_FULL_422") for _ in range(4)]
-        Pacs(Settings()).store(study)
-        yield "Study of 4 photographs, pulled", f"/v1/studies/{STUDY}/analyze", b"", {}
-        body, content_type = form(*map(to_bytes, study))
-        related = {"content_type": content_type.replace("form-data", "related")}
-        yield "The same pushed, results stored", "/dicom-web/studies", body, related
+        studies.store(visit)
+        yield "The same pulled", f"/v1/studies/{uid_of_study}/analyze", b"", {}
+        body, content_type = related(*visit)
+        headers = {"content_type": content_type}
+        yield "The same pushed, results stored", "/dicom-web/studies", body, headers
 
 
 def without_a_server(photograph: Path) -> Iterator[tuple[str, float]]:
@@ -101,6 +82,9 @@ def without_a_server(photograph: Path) -> Iterator[tuple[str, float]]:
             command = [sys.executable, "-m", "maculens", "analyze", folder]
             run = partial(subprocess.run, command, check=True, capture_output=True)
             yield f"`maculens analyze` on {count}, with its start", timeit(run, number=1)
+    png = imagecodecs.png_encode(np.asarray(Image.open(photograph)), 1)
+    bare = repeat(partial(imagecodecs.png_decode, png), number=1, repeat=5)
+    yield "That PNG's bare decode", statistics.median(bare)
     analyze = partial(Analyzer().analyze, photograph)
     yield "`Analyzer.analyze`, JPEG", statistics.median(repeat(analyze, number=1, repeat=12))
 

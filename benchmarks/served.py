@@ -39,12 +39,15 @@ class Server:
         return reply
 
     def cpu_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:2])
+        return sum(sum(each.cpu_times()[:2]) for each in self._processes())
 
     def megabytes(self, field: str = "VmRSS") -> float:
-        """Resident memory now, or with VmHWM at its highest."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+        """The largest worker's resident memory now, or with VmHWM at its highest."""
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self._processes())
+        return max(int(status.split(f"{field}:")[1].split()[0]) for status in statuses) * 1024 / 1e6
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
 
 
 @contextmanager
@@ -120,6 +123,13 @@ def form(*files: bytes) -> tuple[bytes, str]:
     return body, "multipart/form-data; boundary=maculens"
 
 
+def related(*files: bytes) -> tuple[bytes, str]:
+    """The same for STOW-RS."""
+    head = b"--maculens\r\nContent-Type: application/dicom\r\n\r\n"
+    body = b"".join(head + file + b"\r\n" for file in files) + b"--maculens--\r\n"
+    return body, 'multipart/related; type="application/dicom"; boundary=maculens'
+
+
 def answered(folder: Path, server: Server) -> dict[str, list[bytes]]:
     """A folder's JPEGs by modality, without those that are refused, which is quicker."""
     found: dict[str, list[bytes]] = {}
@@ -127,6 +137,8 @@ def answered(folder: Path, server: Server) -> dict[str, list[bytes]]:
         result = json.loads(server.call("/v1/analyze", path.read_bytes()))
         if result["status"] == "ok":
             found.setdefault(result["modality"], []).append(path.read_bytes())
+    if "fundus" not in found:
+        sys.exit(f"{folder} holds no JPEG of a gradable fundus photograph.")
     return found
 
 

@@ -6,6 +6,7 @@ Usage: python benchmarks/side_by_side.py FOLDER_OF_JPEGS PYTHON_OF_THE_PEERS
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -27,11 +28,25 @@ SETUPS = (
 )
 
 
+def workers(files: list[bytes]) -> Iterator[list[str]]:
+    """One command, against replicas that were started by hand and are given equal loads."""
+    setups = {"One command": [{}]}
+    for count in sorted({CORES, max(CORES // 2, 1)} - {1}):
+        setups[f"`--workers {count}`"] = [{"MACULENS_WORKERS": str(count)}]
+        each = {"MACULENS_WORKERS": "1", "MACULENS_THREADS": str(CORES // count)}
+        setups[f"{count} replicas"] = [each] * count
+    for name, settings in setups.items():
+        with ExitStack() as stack:
+            servers = [stack.enter_context(serve(**variables)) for variables in settings]
+            closed_loop(servers, files, CLIENTS, 3, reconnect=True)  # until every worker is up
+            yield [name, f"{closed_loop(servers, files, CLIENTS, 2 * SECONDS).rate():.1f}"]
+
+
 def main(folder: Path, python: Path, scratch: Path) -> None:
     contests = {
         "ResNet-18, ordinary handler": (
             "ordinary",
-            untrained_bundle(scratch / "r", "fundus-distilled", RESNET),
+            untrained_bundle(scratch / "r", "fundus-base", RESNET),
         ),
         "Our weights, ordinary handler": ("ordinary", MODELS / "fundus"),
         "Our pipeline": ("maculens", MODELS / "fundus"),
@@ -45,10 +60,10 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
         def peers() -> Iterator[list[str]]:
             for title, (handler, bundle) in contests.items():
                 rates, before = [], own_rate()
-                for name, workers in SETUPS:
-                    with serve_peer(name, python, handler, bundle, workers) as peer:
+                for name, count in SETUPS:
+                    with serve_peer(name, python, handler, bundle, count) as peer:
                         # BentoML's workers share a socket, and one may take every connection.
-                        ways = {False, name == "BentoML" and workers > 1}
+                        ways = {False, name == "BentoML" and count > 1}
                         load = partial(closed_loop, [peer], images["fundus"], CLIENTS, SECONDS)
                         rates.append(max(load(reconnect=way).rate() for way in ways))
                 rate = (before + own_rate()) / 2  # around the peers, in case the machine drifts
@@ -58,6 +73,8 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
             vgg = full_passes_a_second(untrained_bundle(scratch / "v", "morano-max"), 4 * CORES)
             rate = own_rate()
             yield ["Bare VGG-16 at 720 px", f"{vgg:.2f}", f"{rate:.1f}", f"{rate / vgg:.0f}x"]
+            if "oct" not in images:
+                return
             deep = full_passes_a_second(untrained_bundle(scratch / "s", "singh"), 1000) / 1000
             rate = closed_loop([ours], images["oct"], CLIENTS, SECONDS, "?passes=1000").rate()
             yield [
@@ -68,9 +85,10 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
             ]
 
         print(f"{CORES} cores, {CLIENTS} clients, {len(images['fundus'])} photographs")
-        setups = [f"{name} ({workers})" for name, workers in SETUPS]
+        setups = [f"{name} ({count})" for name, count in SETUPS]
         table(["Requests a second (workers)", *setups, "Maculens", "Against the best"], peers())
         table(["Images a second", "The paper", "Maculens, whole requests", "Ratio"], papers())
+    table(["Workers and replicas", "Requests a second"], workers(images["fundus"]))
     table(["One request", "Measured"], overhead.measure(images))
 
 

@@ -103,8 +103,9 @@ def test_the_hash_covers_the_thresholds(tmp_path):
     assert Analyzer(folder).analyze(SPOTTED).model.sha256 != before
 
 
-def test_a_stored_format_1_bundle_gives_its_stored_answer(repository):
-    folder = repository / "tests" / "stored" / "format_1"
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_stored_bundle_gives_its_stored_answer(repository, format):
+    folder = repository / "tests" / "stored" / f"format_{format}"
     analysis = Analyzer(folder).analyze(folder / "picture.png")
     expected = json.loads((folder / "answer.json").read_text())
     for name, finding in analysis.findings.items():

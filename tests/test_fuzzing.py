@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from maculens.api.multipart import Splitter
 
 from dicoms import dicom
 from generated import encoded, fundus, tiff, volume
 from maculens.errors import MalformedUpload
+from maculens.pacs.multipart import Splitter
 from processes import free_port, serving
 
 FILES = [
@@ -75,7 +75,7 @@ def test_schemathesis_finds_nothing(address, repository, tmp_path):
         timeout=300,
     )
     assert ended.returncode == 0, ended.stdout
-    assert "Tested: 10" in ended.stdout
+    assert "Tested: 12" in ended.stdout
 
 
 @given(st.lists(st.sampled_from(FILES), min_size=1, max_size=2), EDITS)

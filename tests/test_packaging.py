@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -37,3 +38,15 @@ def test_start_up_stops_with_one_line(tmp_path):
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1
     assert ended.stderr.startswith(f"maculens: The bundle {tmp_path} cannot be served: format")
+
+
+def test_imports_run_one_way(repository):
+    order = [
+        *("errors", "notices", "parallel", "imaging", "bundle", "settings", "analysis", "audit"),
+        *("documents", "analyzer", "visits", "datasets", "validation", "pacs", "api", "cli"),
+    ]
+    source = repository / "service" / "maculens"
+    for path in set(source.rglob("*.py")) - set(source.glob("__*.py")):
+        own, text = path.relative_to(source).parts[0].removesuffix(".py"), path.read_text()
+        assert set(re.findall(r"from maculens\.(\w+)", text)) <= set(order[: order.index(own) + 1])
+        assert own == "cli" or not re.search(r"(from|import) (maculens_training|torch)", text)

@@ -77,12 +77,8 @@ def test_the_oct_paper_drops_out_at_every_depth_and_repeats_itself(tmp_path):
     assert first == second
     assert (first.passes, first.lesions, read_levels(first.explanation).size) == (40, {}, (64, 64))
     assert np.ptp(first.classes["amd"].interval) > 0
-    tuned = read_network(
-        next(tmp_path.glob("export-*"))
-    ).head  # normal is the fifth class now, and was the third
-    assert np.allclose(
-        tuned.output.weight[4].detach(), earlier.head.output.weight[2].detach(), atol=1e-6
-    )
+    tuned = read_network(next(tmp_path.glob("export-*"))).head.output.weight.detach()
+    assert np.allclose(tuned[:3], earlier.head.output.weight.detach(), atol=1e-6)
 
 
 def test_compare_scores_each_fold_and_another_source(tmp_path):

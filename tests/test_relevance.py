@@ -41,5 +41,12 @@ def test_the_shipped_networks_conserve_relevance(name, channels):
     network, pixels = read_network(Path(name)), torch.randint(256, (1, 64, 96, channels)).byte()
     target = torch.eye(len(network.recipe.vocabulary.classes))[:1]
     heat = Relevance(network, pixels)(pixels, target)
-    assert (heat.shape, float(heat.sum())) == ((64, 96), pytest.approx(1, abs=1e-3))
-    assert heat.min() >= 0
+    assert (heat.shape, heat.min() >= 0, 0.5 < heat.sum() <= 1.001) == ((64, 96), True, True)
+    # What is missing stayed in units that only a bias had switched on. Now there are none.
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.weight[:] = (layer.weight.abs() + 1e-3).softmax(0) / layer.weight[0].numel()
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            layer.reset_parameters()
+            layer.bias += 1
+    assert float(Relevance(network, pixels)(pixels, target).sum()) == pytest.approx(1, abs=1e-3)

@@ -1,5 +1,7 @@
 """The models in models/, on scikit-image's CC0 photograph and on the real images in ../shared."""
 
+import runpy
+
 import numpy as np
 import pytest
 import skimage.data
@@ -7,9 +9,10 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from pydicom import uid
 
 from dicoms import dicom, encapsulated
-from generated import deep, encoded, tiff
+from generated import deep, encoded, in_rainbow, tiff
 from maculens.datasets.cases import in_split
 from maculens.datasets.labels import read_cases
+from maculens.datasets.truth import eye_groups
 from maculens.errors import RequestError
 from maculens.imaging.decoding import open_source
 from maculens.validation.statistics import auc
@@ -28,11 +31,9 @@ def cases_of(shipped, shared, modality, source):
     return [case for case in in_split(cases, "test") if case.source == source]
 
 
-def test_a_healthy_eye_from_another_camera_is_given_no_disease(shipped):
+def test_a_healthy_eye_from_another_camera_is_normal(shipped):
     analysis = shipped.analyze(encoded(RETINA, "JPEG", quality=95), explain=True)
-    present = {name: f.uncertain for name, f in analysis.findings.items() if f.present}
-    # One pale dot in its periphery leaves `abnormal` near even odds.
-    assert (analysis.modality, present) in (("fundus", {}), ("fundus", {"abnormal": True}))
+    assert (analysis.modality, analysis.diagnosis.label) == ("fundus", "normal")
     assert analysis.explanation.box == analysis.classes["amd"].map.box
     assert any(f.interval[1] - f.interval[0] > 0.01 for f in analysis.findings.values())
 
@@ -61,13 +62,13 @@ def test_a_spoiled_photograph_gets_no_diagnosis(shipped, spoil, status):
 
 def test_no_unsupported_sample_gets_a_diagnosis(shipped, shared):
     paths = sorted((shared / "samples" / "unsupported").iterdir())
-    assert paths
-    assert [path.name for path in paths if shipped.analyze(path).diagnosis] == []
+    assert len(paths) > 20
+    assert [path.name for path in paths if shipped.analyze(path).status != "unsupported"] == []
 
 
 def test_most_unreadable_photographs_get_no_diagnosis(shipped, shared):
     analyses = [*map(shipped.analyze, (shared / "samples" / "ungradable").iterdir())]
-    assert sum(analysis.status == "ungradable" for analysis in analyses) >= 5  # of 7
+    assert np.mean([analysis.status == "ungradable" for analysis in analyses]) >= 0.75
 
 
 def test_each_dicom_sample_decodes_and_gets_no_diagnosis(shipped, shared):
@@ -95,8 +96,52 @@ def test_the_floors_hold_through_http(shipped, shared, make_client):
     scores = [classes(c).get("amd", {"probability": 1 - c.labels[0]})["probability"] for c in odir]
     assert auc(truth, np.array(scores)) >= 0.92
     octid = cases_of(shipped, shared, "oct", "octid")
-    right = [[f["present"] for f in classes(c).values()] == list(c.labels[:6] == 1) for c in octid]
+    right = [[f["present"] for f in classes(c).values()] == list(c.labels[:7] == 1) for c in octid]
     assert np.mean(right) >= 0.92
+
+
+@pytest.mark.parametrize(
+    ("modality", "source", "least_healthy", "most_diseased"),
+    [("fundus", "odir", 0.7, 0.08), ("fundus", "idrid", 0.8, 0.03), ("oct", "octid", 0.9, 0.015)],
+)
+def test_healthy_eyes_are_cleared_and_diseased_ones_are_not(
+    shipped, shared, modality, source, least_healthy, most_diseased
+):
+    cases = cases_of(shipped, shared, modality, source)
+    cleared = np.array([not shipped.analyze(c.image, maps="none").referral.required for c in cases])
+    groups = eye_groups(cases, shipped.bundles[modality].manifest.vocabulary)
+    assert cleared[groups["normal"]].mean() >= least_healthy
+    assert cleared[groups["disease"]].mean() <= most_diseased
+
+
+@pytest.mark.parametrize(
+    ("quirk", "name", "cause"),
+    [
+        ("white_surround", "idrid_seg_55.jpg", None),
+        ("grey_surround", "odir_102_left.jpg", None),
+        ("local_colour_removed", "odir_102_left.jpg", "filtered"),
+        ("rgb_still_tagged_ybr_422", "odir_102_left.jpg", None),
+        ("exif_block_that_is_not_exif", "odir_102_left.jpg", None),
+        ("bytes_after_the_jpeg_frame", "odir_102_left.jpg", None),
+        ("colour_with_one_sample_declared", "odir_102_left.jpg", None),
+        ("volume_without_frame_count", "octid_mh1.jpeg", None),
+        ("linear_reflectance", "octid_mh1.jpeg", None),
+        ("float_with_no_data_marks", "octid_mh1.jpeg", None),
+        ("black_on_white", "octid_mh1.jpeg", None),
+        ("window_with_decimal_commas", "octid_mh1.jpeg", None),
+    ],
+)
+def test_a_quirky_file_gives_its_clean_twins_answer_or_its_true_cause(
+    shipped, shared, quirk, name, cause
+):
+    make = runpy.run_path(str(shared / "samples" / "quirks.py"))[quirk]
+    with Image.open(shared / "samples" / "full_size" / name) as image:
+        clean = image.convert("L" if "oct" in name else "RGB")
+    twin, quirky = shipped.analyze(encoded(clean, "BMP")), shipped.analyze(make(clean))
+    assert quirky.cause == cause
+    if not cause:
+        assert quirky.diagnosis.label == twin.diagnosis.label
+        assert quirky.referral.required == twin.referral.required
 
 
 @pytest.mark.parametrize("name", ["idrid_seg_55.jpg", "odir_102_left.jpg", "octid_mh1.jpeg"])
@@ -134,7 +179,11 @@ def test_the_furniture_of_an_oct_export_changes_no_diagnosis(shipped, shared):
     ImageDraw.Draw(barred).line([(640, 400), (640, 470), (720, 470)], 255, 4)
     beside = ImageOps.expand(scan, (scan.height, 0, 0, 0))
     beside.paste(RETINA.convert("L").resize((scan.height, scan.height)))
-    for export in (scan.rotate(5, Image.Resampling.BILINEAR, fillcolor=255), barred):
+    for export in (
+        scan.rotate(5, Image.Resampling.BILINEAR, fillcolor=255),
+        barred,
+        beside,
+        in_rainbow(scan),
+        ImageOps.invert(scan),
+    ):
         assert shipped.analyze(encoded(export)).diagnosis.label == "macular_hole"
-    diagnosis = shipped.analyze(encoded(beside)).diagnosis
-    assert diagnosis is None or diagnosis.label == "macular_hole"

@@ -3,7 +3,8 @@
 A ReLU layer uses the z+ rule, and the first layer the bounded rule (Montavon et al., 2017).
 The method defines nothing for signed activations. There, and at a residual sum, relevance is
 shared by the size of each contribution, |x||w|. Normalisation, activations and scaling pass it on
-unchanged. Biases take none, so all of it reaches the pixels.
+unchanged. Biases take no share, so all of it reaches the pixels, except what falls on a unit that
+only its bias has switched on.
 """
 
 import operator
