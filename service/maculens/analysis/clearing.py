@@ -36,7 +36,7 @@ def judge_patient(
         each for each in (i.referral for i in sorted(loose, key=_gravity)) if each.required
     ]
     sentences = [
-        f"{wording.EYES[side]}: {wording.lower(answer.sentence)}"
+        f"{wording.EYES[side]}: {wording.lower(wording.briefly(answer.sentence))}"
         for side, answer in sorted(
             [*parts, *((None, each) for each in _leading(objections))],
             key=lambda part: ACTIONS.index(part[1].action),

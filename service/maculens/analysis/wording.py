@@ -1,5 +1,6 @@
 """Every sentence that a clinician reads. The viewer, the PDF, DICOM and FHIR all take these."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from maculens.analysis.results import Action, Analysis, Finding, Grade, Scope
@@ -79,6 +80,11 @@ def about_findings(
     if doubted[1:]:
         sentences.append(f"Also possible: {'; '.join(map(lower, doubted[1:]))}")
     return " ".join(f"{sentence}." for sentence in sentences)
+
+
+def briefly(sentences: str) -> str:
+    """For a patient's verdict: what set an eye's action, and its first doubt."""
+    return re.sub(r" Also (found|possible): .*?%\)\.", "", sentences)
 
 
 def about_nothing(findings: Mapping[str, Finding], vocabulary: Vocabulary) -> str:

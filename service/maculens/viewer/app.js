@@ -103,6 +103,8 @@ function show(visit) {
 function showControls(visit) {
   const focused = $("sorting").contains(document.activeElement) && document.activeElement;
   if (focused && controlled.visit === visit && controlled.version === visit.version) return;
+  const settled = visit.files.every(({ tags }) => tags?.study_instance_uid) && !["retake", "failed"].includes(referralOf(visit).action);
+  if (!focused) $("filing").open = !settled;
   controlled = { visit, version: visit.version };
   $("sorting").replaceChildren(...sortingControls(visit, (file) => choose(visitOf(file))));
   if (focused) [...$("sorting").querySelectorAll("*")].find((each) => each.ariaLabel === focused.ariaLabel)?.focus();

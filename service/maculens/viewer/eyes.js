@@ -30,7 +30,8 @@ function images(visit, places, side) {
     visit.shown[side] = place;
     tabs.forEach((tab, n) => tab.setAttribute("aria-current", places[n] === place));
     const { result } = study.instances[place];
-    const own = result && (places.length > 1 || (!side && !loneResult(visit))) && html("p", {}, result.referral.sentence);
+    const { sentence } = result?.referral ?? {};
+    const own = sentence && sentence !== study.eyes[side]?.referral?.sentence && html("p", {}, sentence);
     shown.replaceChildren(...[own, panelOf(visit, place)].filter(Boolean));
   };
   const tabs = places.map((place) => {

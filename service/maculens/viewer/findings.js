@@ -45,7 +45,7 @@ export function findingTables(result, switchFor) {
   if (!result.diagnosis) return [];
   const weight = ([name, { probability }]) => (name === result.deciding_finding ? 2 : probability);
   const entries = Object.entries(findingsOf(result)).filter(([name]) => name !== "normal").sort((a, b) => weight(b) - weight(a));
-  const flagged = entries.filter(([name, f]) => f.present || name === result.deciding_finding || (f.uncertain && name in result.classes));
+  const flagged = entries.filter(([name, f]) => f.present || f.uncertain || name === result.deciding_finding);
   const others = entries.filter((entry) => !flagged.includes(entry));
   const grade = ({ display, name, uncertain }) => html("p", {}, `${display}: ${name.toLowerCase()}${uncertain ? ", uncertain" : ""}.`);
   return [
