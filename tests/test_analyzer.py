@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from generated import b_scan, encoded, fundus
-from handmade import write_bundle
+from handmade import CHECKS, OCT, label, write_bundle
 from maculens import Analyzer
 from maculens.documents.maps import read_levels
 from maculens.errors import InvalidOption
@@ -118,3 +118,22 @@ def test_the_bundle_named_after_the_modality_is_its_default(tmp_path):
 def test_a_bad_option_is_named(analyzer):
     with pytest.raises(InvalidOption, match="passes"):
         analyzer.analyze(SPOTTED, passes=5)
+
+
+def test_a_retina_like_no_known_class_is_other_and_is_not_cleared(tmp_path):
+    classes = OCT["classes"] | {"other": label(catch_all=True)}
+    unlike = {"cause": "unknown_disease", "status": "ok", "detail": "", "limit": 0}
+    answers = [
+        Analyzer(
+            write_bundle(
+                tmp_path / check["cause"],
+                "oct",
+                vocabulary={"exclusive": True, "classes": classes, "lesions": {}},
+                weights=([0] * 4, [-9, -9, 0, -9]),
+                gate=[check, CHECKS[1]],
+            )
+        ).analyze(encoded(b_scan()))
+        for check in (CHECKS[0], unlike)
+    ]
+    said = [(each.diagnosis.label, each.referral.action) for each in answers]
+    assert said == [("normal", "none"), ("other", "review")]

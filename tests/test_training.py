@@ -34,7 +34,7 @@ from maculens_training.export.bundle import check_agreement
 from maculens_training.model import checkpoints, loop
 from maculens_training.model.distillation import tiled_cells
 from maculens_training.model.inheritance import read_network
-from maculens_training.model.loss import image_loss
+from maculens_training.model.loss import exclusive_loss, image_loss
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import Recipe, read_recipe
 from maculens_training.stages import export_stage, train_bundle
@@ -405,3 +405,10 @@ def test_processes_share_out_each_batch(cases, balanced):
     whole = Batches(cases, recipe)[3].pixels
     for rank in (0, 1):
         assert torch.equal(Batches(cases, recipe, rank, 2)[3].pixels, whole[rank::2])
+
+
+def test_blank_exclusive_classes_mean_any_one_of_them():
+    logits, blank = torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.nan
+    labels = ([1, 0, 0], [blank, blank, 0], [blank] * 3)
+    losses = [float(exclusive_loss(logits, torch.tensor([each]).float(), 0)) for each in labels]
+    assert np.exp(np.negative(losses)) == pytest.approx([0.5, 0.8, 1])

@@ -27,7 +27,7 @@ from maculens_training.data.index import Tables, index_tables
 from maculens_training.data.targets import describe_soft_labels, with_assumptions, with_soft_labels
 from maculens_training.export.bundle import check_agreement, export_graphs, trunk_graph
 from maculens_training.export.onnx_graph import round_weights
-from maculens_training.gate.checks import with_limits
+from maculens_training.gate.checks import unfitted_checks, with_limits
 from maculens_training.gate.examples import plan_examples, summarise
 from maculens_training.gate.network import Gate, fit_gate
 from maculens_training.model.inheritance import read_network
@@ -41,6 +41,7 @@ _LIMITS = {
     "caught",
     "foreign_margin",
     "distance_margin",
+    "unknown_margin",
 }  # of the gate: set by `calibrate`
 
 
@@ -151,7 +152,8 @@ def export_stage(fitted: Fitted, gate: Gate | None, gate_name: str, samples: lis
     """A folder of graphs that agree with torch, under a manifest with neutral thresholds."""
     network, recipe = fitted.network, fitted.network.recipe
     design = recipe.model_dump(mode="json", exclude={"calibration", "limits", "gate"})
-    name = fingerprint(fitted.checkpoint.name, gate_name, design, __version__)
+    checks = unfitted_checks(recipe) if gate else ()
+    name = fingerprint(fitted.checkpoint.name, gate_name, checks, design, __version__)
     if not (folder := fitted.checkpoint.with_name(f"export-{name}")).exists():
         with drafting(folder) as draft:
             draft.mkdir()

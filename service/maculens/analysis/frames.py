@@ -8,7 +8,6 @@ from maculens.analysis.results import Options, Referral
 from maculens.bundle.manifest import DISC_CENTRED, UNKNOWN_DISEASE, Check, Manifest
 from maculens.bundle.model import Samples
 from maculens.bundle.sampling import Scores, to_probabilities
-from maculens.bundle.vocabulary import NORMAL
 from maculens.imaging.source import Refusal
 
 
@@ -63,6 +62,6 @@ def raised_checks(scores: Scores, manifest: Manifest) -> list[Check]:
 def _as_unknown(probabilities: Scores, manifest: Manifest) -> Scores:
     """Unlike any class that was learned: `other` takes just over half from each of them."""
     changed = probabilities.copy()
-    for index, (name, label) in enumerate(manifest.vocabulary.classes.items()):
-        changed[:, index] = 0.45 * changed[:, index] + 0.55 * (label.catch_all and name != NORMAL)
+    for index, label in enumerate(manifest.vocabulary.classes.values()):
+        changed[:, index] = 0.45 * changed[:, index] + 0.55 * label.catch_all
     return changed

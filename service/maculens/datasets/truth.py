@@ -18,6 +18,8 @@ def eye_groups(cases: list[Case], vocabulary: Vocabulary) -> dict[str, NDArray[n
     diseases = np.array([name != NORMAL for name in vocabulary.classes])
     named = diseases & [not label.catch_all for label in vocabulary.classes.values()]
     clear = ~(labels[:, [name != NORMAL for name in vocabulary.findings]] == 1).any(1)
+    if vocabulary.exclusive and NORMAL in vocabulary.classes:
+        clear &= classes[:, ~diseases][:, 0] == 1
     accepted = [case.cells.get("quality", "").lower() != "reject" for case in cases]
     return {
         "disease": (classes[:, named] == 1).any(1),

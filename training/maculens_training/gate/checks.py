@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from maculens.bundle.manifest import DISC_CENTRED, Check
+from maculens.bundle.manifest import DISC_CENTRED, UNKNOWN_DISEASE, Check
 from maculens.bundle.sampling import Scores
 from maculens.datasets.cases import Case
 from maculens_training.gate.defects import DEFECTS
@@ -20,6 +20,7 @@ _CATARACT = Check(
     refer=True,
 )
 _DISC = Check(cause=DISC_CENTRED, status="ok", detail="It is centred on the optic disc.", limit=0)
+_UNKNOWN = Check(cause=UNKNOWN_DISEASE, status="ok", detail="It is like no known class.", limit=0)
 _COLOUR_CHECKS = (
     Check(
         cause="colours",
@@ -49,6 +50,7 @@ def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
         Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
         *([_CATARACT] if recipe.gate.cataract else []),
         *([_DISC] if recipe.gate.finds_disc else []),
+        *([_UNKNOWN] if recipe.gate.unknown_margin else []),
         *(_COLOUR_CHECKS if recipe.preprocessing.mode == "RGB" else []),
     )
 
@@ -72,6 +74,7 @@ def with_limits(
     limits = dict.fromkeys(defects, quality) | {
         "foreign": max(usual["foreign"] + settings.foreign_margin, 0),
         "unfamiliar": usual["unfamiliar"] + np.log(settings.distance_margin),
+        UNKNOWN_DISEASE: usual["unfamiliar"] + np.log(settings.unknown_margin or 1),
         "false_colour": 1.1 * usual.get("false_colour", 0),
     }
     return tuple(

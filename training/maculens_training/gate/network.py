@@ -63,6 +63,8 @@ class Gate(nn.Module):
             scores.append(poor + cataract.clamp(max=0.01))
         if self.settings.finds_disc:
             scores.append(disc)
+        if self.settings.unknown_margin:
+            scores.append(far)
         if self.colour:  # scaled to outweigh the other scores, and so to name the cause
             red, green, blue = summary[:, :3].split(1, 1)
             scores.append(50 * (blue - red) / (blue + red + 0.05))

@@ -18,14 +18,7 @@ def image_loss(logits: Tensor, cells: Tensor, labels: Tensor, recipe: Recipe) ->
         return binary_loss(scores, labels[:, count:], smoothing, weights[count:])
 
     if recipe.vocabulary.exclusive:
-        classes = labels[:, :count]
-        each = F.cross_entropy(
-            logits[:, :count],
-            classes.nan_to_num(),
-            reduction="none",
-            label_smoothing=schedule.smoothing,
-        )
-        loss = (each * ~classes.isnan().any(1)).mean()
+        loss = exclusive_loss(logits[:, :count], labels[:, :count], schedule.smoothing)
     else:
         loss = 2 * of_classes(logits[:, :count])
     loss = loss + 2 * of_lesions(logits[:, count:], schedule.lesion_smoothing)
@@ -38,6 +31,18 @@ def image_loss(logits: Tensor, cells: Tensor, labels: Tensor, recipe: Recipe) ->
     if schedule.spread_k:
         loss = loss + 0.5 * of_lesions(pool(lesion_cells, schedule.spread_k))
     return loss
+
+
+def exclusive_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """Cross-entropy. Where some classes are blank, the image is of any one of those."""
+    blank = labels.isnan()
+    partial = blank.any(1)
+    whole = F.cross_entropy(
+        logits, labels.nan_to_num(), reduction="none", label_smoothing=smoothing
+    )
+    possible = blank | (labels > 0) | ~partial[:, None]
+    any_one = -logits.log_softmax(1).masked_fill(~possible, -1e4).logsumexp(1)
+    return whole.where(~partial, any_one).mean()
 
 
 def binary_loss(

@@ -193,6 +193,8 @@ class GateSettings(Record):
     """Log-odds of "foreign" allowed beyond 99% of the validation images, for other devices."""
     distance_margin: PositiveFloat = 1.6
     """How many times further out than 99% of the validation images a picture may lie."""
+    unknown_margin: PositiveFloat | None = None
+    """The same for a retina, beyond which it shows a disease that has no class."""
 
 
 class Rows(Selection):
@@ -251,8 +253,9 @@ class Recipe(Record):
             raise ValueError("a Max diagnosis needs independent classes and class_maps = false")
         elif not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
             raise ValueError("with class_maps = false, each class needs its signs")
-        if self.anomalies and not (vocabulary.exclusive and vocabulary.catch_all):
-            raise ValueError("anomalies need exclusive classes, with a catch-all among them")
+        teaches_other = self.anomalies or (self.gate and self.gate.unknown_margin)
+        if teaches_other and not (vocabulary.exclusive and vocabulary.catch_all):
+            raise ValueError("anomalies and unknown_margin need an exclusive catch-all class")
         for assumption in self.assumptions:
             if unknown := {*assumption.labels, *assumption.unknown} - set(vocabulary.findings):
                 raise ValueError(f"an assumption names no finding: {sorted(unknown)}")
