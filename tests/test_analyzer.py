@@ -121,7 +121,7 @@ def test_a_bad_option_is_named(analyzer):
 
 
 def test_a_retina_like_no_known_class_is_other_and_is_not_cleared(tmp_path):
-    classes = OCT["classes"] | {"other": label(catch_all=True)}
+    classes = OCT["classes"] | {"amd": label(), "other": label(catch_all=True)}
     unlike = {"cause": "unknown_disease", "status": "ok", "detail": "", "limit": 0}
     answers = [
         Analyzer(
@@ -129,7 +129,7 @@ def test_a_retina_like_no_known_class_is_other_and_is_not_cleared(tmp_path):
                 tmp_path / check["cause"],
                 "oct",
                 vocabulary={"exclusive": True, "classes": classes, "lesions": {}},
-                weights=([0] * 4, [-9, -9, 0, -9]),
+                weights=([0.1] * 4, [-9, -9, 0, -9]),
                 gate=[check, CHECKS[1]],
             )
         ).analyze(encoded(b_scan()))

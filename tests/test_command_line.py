@@ -128,13 +128,19 @@ def test_a_worklist_has_a_row_and_a_report_for_each_study_most_urgent_first(run,
 
 def test_a_table_says_whose_each_picture_is_and_a_lost_one_stops_clearing(run, tmp_path):
     (tmp_path / "day").mkdir()
-    for name in "abcde":
-        fundus().save(tmp_path / "day" / f"{name}.png")
-    rows = "a.png;1;OD;31.1.2026\nb.png;1;left;2026-01-31\nc.png;2;R;\nd.png;2;L;\nlost.png;2;L;\n"
+    for seed, name in enumerate("abcde"):
+        fundus(seed).save(tmp_path / "day" / f"{name}.png")
+    rows = "a.png;1;OD;31.1.2026\nb.png;1;left;31-Jan-2026\nc.png;2;R;\nd.png;2;L;\nlost.png;2;L;\n"
     (tmp_path / "t.csv").write_text(f"Image;Patient ID;Eye;Date\n{rows}")
     ended = run("day", "--by-patient", "--table", "t.csv")
     actions = {row["patient"]: row["action"] for row in csv.DictReader(ended.stdout.splitlines())}
     assert (actions, ended.exit_code) == ({"1": "none", "2": "retake", "": "retake"}, 1)
-    (tmp_path / "t.csv").write_text("image,patient,date\na.png,1,01/02/2026\n")
-    with pytest.raises(LabelError, match=r"row 2: the date .* is not plain"):
-        run("day", "--by-patient", "--table", "t.csv")
+    faults = {
+        "a.png,1,01/02/2026,": "row 2: the date .* is not plain",
+        "a.png,1,2026-02-01,\nb.png,1,,": "row 3: give each of this patient's rows a date",
+        "a.png,1,,Ann\nb.png,1,,Bob": "row 3: .* another name",
+    }
+    for rows, words in faults.items():
+        (tmp_path / "t.csv").write_text(f"image,patient,date,name\n{rows}\n")
+        with pytest.raises(LabelError, match=words):
+            run("day", "--by-patient", "--table", "t.csv")

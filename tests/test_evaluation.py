@@ -181,3 +181,13 @@ def test_a_refused_image_counts_as_a_miss(models, tmp_path):
     assert figures["findings"]["amd"]["auc"] < figures["findings"]["amd"]["auc_of_read"]
     assert (tmp_path / "report.html").read_text().count("<figure>") == 2
     assert "1 of the 3 with a named disease were missed" in (tmp_path / "report.html").read_text()
+
+
+def test_an_operating_point_moves_no_threshold_that_the_labels_say_nothing_of():
+    manifest, seen = overconfident("fundus", 600)
+    old = calibrate(manifest, seen, Policy(disease_cleared=0.05))
+    for case in seen.cases:
+        case.labels[[0, 2]] = np.nan
+    new = calibrate(old, replace(seen), Policy(sensitivity=0.8))
+    same = [new.thresholds[name] == old.thresholds[name] for name in ("amd", "dr", "abnormal")]
+    assert same == [True, False, True]

@@ -13,7 +13,7 @@ from pydicom import config
 
 from archives import archive
 from dicoms import STUDY, dataset, dicom, related, saved
-from generated import fundus, volume
+from generated import encoded, fundus, volume
 from maculens.api.admission import Ticket
 
 SICK, WELL = np.asarray(fundus(spot=(0.31, 0.69))), np.asarray(fundus())
@@ -235,3 +235,16 @@ def test_no_patient_data_reaches_logs_metrics_or_errors(connect, caplog):
     ]
     assert [reply.status_code for reply in replies] == [202, 422, 200]
     assert not re.search("P-4711|Jürgen|A-0815", caplog.text + "".join(r.text for r in replies))
+
+
+def test_one_file_given_for_both_eyes_clears_nobody(client):
+    files = [(side, ("eye.png", encoded(fundus()))) for side in ("right", "left")]
+    referral = client.post("/v1/analyze/study", files=files).json()["referral"]
+    assert (referral["action"], referral["sentence"][:13]) == ("retake", "The same file")
+
+
+def test_a_stated_id_is_never_joined_to_another_patients_study(client):
+    files = [("file", ("eye", dicom(fundus(), ImageLaterality=side))) for side in "RL"]
+    study = client.post("/v1/analyze/study", files=files, data={"patient_id": "OTHER"}).json()
+    assert study["patient"] == {"id": "OTHER", "name": None, "birth_date": None}
+    assert (study["study_instance_uid"], study["referral"]["action"]) == (None, "retake")

@@ -68,7 +68,7 @@ def test_tags_group_files_into_patients_whose_eyes_stand_side_by_side(page):
 
 def test_a_reader_sorts_untagged_files_into_a_patient_and_its_eyes(page):
     upload(page, {"a": encoded(WELL), "b": encoded(fundus(1))})
-    page.get_by_label("Move a", exact=True).select_option(label="b")
+    page.get_by_label("Move a", exact=True).select_option(index=1)
     expect(titles(page)).to_have_text(["↻ Retake"])
     page.get_by_label("Eye of a").select_option("R")
     page.get_by_label("Eye of b").select_option("L")
@@ -83,6 +83,15 @@ def test_a_reader_sorts_untagged_files_into_a_patient_and_its_eyes(page):
     assert wanted.items() <= row.items()
     page.get_by_label("Remove c").click()
     expect(titles(page)).to_have_text(["✓ No referral"])
+
+
+def test_an_entry_points_to_a_graver_one_of_its_patient_and_a_lone_image_clears_nobody(page):
+    files = {side: of("A", WELL, side) for side in "RL"} | {"lone": encoded(WELL)}
+    upload(page, files | {"other": of("A", SICK, "L", StudyInstanceUID="1.9")})
+    expect(page.locator("#list")).to_contain_text("Another entry for this patient says: refer.")
+    rows = csv.DictReader(saved(page, "Save the list")[1].decode("utf-8-sig").splitlines())
+    said = {row["files"]: (row["action"], "Another" in row["reason"]) for row in rows}
+    assert said == {"other": ("refer", False), "R; L": ("none", True), "lone": ("retake", False)}
 
 
 def test_the_words_name_what_set_the_action_and_its_doubt(page):

@@ -88,7 +88,9 @@ class Analyzer:
     ) -> Analysis:
         """Analyse an opened file, with options that have been checked."""
         if asked.laterality and set(source.header.sides) - {None, asked.laterality}:
-            raise InvalidOption("laterality: it contradicts the file's own. Leave it out.")
+            raise InvalidOption(
+                "laterality: the eye that was given is not the one in the file's tags."
+            )
         if exclusion := source.header.exclusion:
             detail = f"This is not {' or '.join(KINDS.values())} of the macula. {exclusion.reason}"
             refusal = Refusal("dicom_tags", "unsupported", detail)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from maculens.analysis import wording
 from maculens.analysis.answer import scope_of
 from maculens.analysis.clearing import (
+    MIXED,
+    REPEATED,
     SIDES,
     is_one_patient,
     judge_eyes,
@@ -72,10 +74,13 @@ class Visits:
         first = next((h for h in counted + theirs if h.identity), next(iter(theirs), Header()))
         header = Header({**first.identity, **(stated or {})}, first.issuers, first.study_uid)
         said = Header({k: v for k, v in (stated or {}).items() if k == "PatientID"})
+        if not is_one_patient([first, said]):  # no document may join one's id to another's study
+            header = Header(stated or {})
+        faults = {MIXED: not is_one_patient([*counted, said]), REPEATED: _is_repeated(images)}
         eyes = judge_eyes(instances, expected)
         study = Study(
             **identity_of(header),
-            referral=judge_patient(instances, eyes, one_patient=is_one_patient([*counted, said])),
+            referral=judge_patient(instances, eyes, [f for f, holds in faults.items() if holds]),
             eyes=eyes,
             unknown_laterality=[
                 i.sop_instance_uid for i in instances if i.counts and not i.laterality
@@ -172,6 +177,18 @@ class Visits:
             result=result,
         )
         return Image(instance, source.header, self._analyzer.vocabulary_of(result), canvases, whole)
+
+
+def _is_repeated(images: list[Image]) -> bool:
+    right, left = (
+        {
+            i.result.source.sha256
+            for i in images
+            if i.whole and i.result and i.instance.laterality == side
+        }
+        for side in SIDES
+    )
+    return bool(right & left)
 
 
 def _names(file: File, header: Header) -> dict[str, Any]:

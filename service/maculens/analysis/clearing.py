@@ -16,9 +16,10 @@ from maculens.bundle.vocabulary import NORMAL
 from maculens.imaging.header import Header, Laterality
 
 SIDES: tuple[Laterality, ...] = ("R", "L")
-# Such a file may hold the other eye, so no retake of this one makes up for it.
-_SEVERAL = ("several_photographs", "several_scans")
-_MIXED = "These images are of more than one patient, so no finding is sure to be this patient's."
+# Such a file may hold the other eye, or the far periphery, so no ordinary retake makes up for it.
+_IRREPLACEABLE = ("several_photographs", "several_scans", "false_colour")
+REPEATED = "The same file was given for both eyes, so one of them was not seen."
+MIXED = "These images are of more than one patient, so no finding is sure to be this patient's."
 
 
 def judge_eyes(
@@ -28,8 +29,9 @@ def judge_eyes(
 
 
 def judge_patient(
-    instances: Sequence[Instance], eyes: dict[Laterality, Eye], *, one_patient: bool
+    instances: Sequence[Instance], eyes: dict[Laterality, Eye], faults: Sequence[str] = ()
 ) -> Referral:
+    """`faults` are those of the study as a whole, in words."""
     parts = [(side, answer) for side in SIDES if (answer := eyes[side].referral)]
     loose = [i for i in instances if i.laterality is None and i.counts]
     objections = [
@@ -38,15 +40,13 @@ def judge_patient(
     sentences = [
         f"{wording.EYES[side]}: {wording.lower(wording.briefly(answer.sentence))}"
         for side, answer in sorted(
-            [*parts, *((None, each) for each in _leading(objections))],
+            [*((None, each) for each in _leading(objections)), *parts],
             key=lambda part: ACTIONS.index(part[1].action),
         )
     ]
-    if not one_patient:
-        objections.append(referral("retake", _MIXED, ["incomplete"]))
-        sentences.insert(0, _MIXED)
+    objections += [referral("retake", fault, ["incomplete"]) for fault in faults]
     answers = [*(answer for _, answer in parts), *objections]
-    return merged(answers, " ".join(sentences))
+    return merged(answers, " ".join([*faults, *sentences]))
 
 
 def is_one_patient(headers: Sequence[Header]) -> bool:
@@ -129,7 +129,9 @@ def _lacking(instances: Sequence[Instance], sent: list[int], images: list[Instan
 def _is_replaced(image: Instance, gradable: list[Instance]) -> bool:
     """Whether it went unread, and has been taken again."""
     result = image.result
-    if image.outcome == "failed" or (result and (result.diagnosis or result.cause in _SEVERAL)):
+    if image.outcome == "failed" or (
+        result and (result.diagnosis or result.cause in _IRREPLACEABLE)
+    ):
         return False
     return any(_same_kind(image, retake) for retake in gradable)
 

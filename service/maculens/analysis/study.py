@@ -37,7 +37,10 @@ class Instance(BaseModel):
     @property
     def name(self) -> str:
         """Its eye, and what it is."""
-        what = wording.KINDS[self.kind] + (f" {self.file[-60:]}" if self.file else "")
+        known = not (self.result and self.result.status == "unsupported")
+        what = wording.KINDS[self.kind if known else None] + (
+            f" {self.file[-60:]}" if self.file else ""
+        )
         return f"{wording.EYES[self.laterality]}, {what}"
 
     @property

@@ -21,12 +21,13 @@ KINDS: dict[Scope | None, str] = {
     "volume": "OCT volume",
     None: "file",
 }
-RETAKEN = "It could not be read, and a good retake counts in its place."
+RETAKEN = "It could not be read. Another image of this eye counts in its place."
 REPLACES = "This report replaces an earlier one for the same study."
 NOTHING_FOUND = "None of the assessed findings in this image"
 NO_DISEASE_NAMED = "No disease named; see the findings"
 UNNAMED = "An abnormality that this model does not name"
 THIS_IMAGE_ONLY = "This result speaks for this image only."
+THIS_STUDY_ONLY = "This report speaks for this study's images only."
 ONE_B_SCAN = "One B-scan does not show the rest of the macula."
 OFF_MACULA = "It is centred on the disc or the periphery, and does not show the macula well."
 BOTH_EYES = "Its frames are of both eyes. Each frame's own eye is given with it."
@@ -127,6 +128,10 @@ def about_finding(finding: Finding) -> str:
 
 def about_grade(grade: Grade) -> str:
     return f"{grade.display}: {lower(grade.name)}{', uncertain' * grade.uncertain}."
+
+
+def about_other_study(title: str) -> str:
+    return f"Another entry for this patient says: {lower(title)}."
 
 
 def about_image(name: str, note: str) -> str:

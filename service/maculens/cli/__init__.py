@@ -275,7 +275,9 @@ def calibrate(
     sensitivity: Annotated[
         float | None,
         typer.Option(
-            help="An operating point from the report: the share of diseased patients not to clear."
+            min=0.01,
+            max=1,
+            help="An operating point from the report: the share of diseased patients not to clear.",
         ),
     ] = None,
     report: Annotated[
@@ -362,6 +364,7 @@ def openapi(
 
 def main() -> None:
     keep_warnings_quiet()
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app()
     except (MaculensError, OSError) as error:

@@ -5,15 +5,16 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
+from maculens.analysis import wording
 from maculens.analysis.referral import ACTIONS
-from maculens.analysis.results import Options
+from maculens.analysis.results import Options, Referral
 from maculens.analysis.study import Study
 from maculens.analyzer import Analyzer
 from maculens.cli.files import printable, read_file
@@ -23,13 +24,23 @@ from maculens.datasets.sheets import eye_of, image_of, read_sheet
 from maculens.errors import LabelError, OutputError, RequestError
 from maculens.imaging.decoding import header_in
 from maculens.imaging.header import Header, Laterality
+from maculens.notices import notice
 from maculens.parallel import OrderedPool
 from maculens.visits import File, Visits
 
 COLUMNS = (
     *("patient", "name", "date", "accession_number", "action", "reason"),
-    *("right_eye", "left_eye", "right_eye_reason", "left_eye_reason", "report", "files"),
+    *(
+        "right_eye",
+        "left_eye",
+        "right_eye_reason",
+        "left_eye_reason",
+        "not_read",
+        "report",
+        "files",
+    ),
 )
+_MEANINGFUL = ("image", "patient", "eye", "name", "date")
 
 
 @dataclass
@@ -91,6 +102,11 @@ def write_worklist(
         )
     ]
     done.sort(key=lambda each: (ACTIONS.index(each[0].referral.action), each[0].date or ""))
+    gravest: dict[str, Referral] = {}
+    for study, _ in done:  # a camera and a scanner may each open a study for one visit
+        first = gravest.setdefault((study.patient.id or "").casefold(), study.referral)
+        if study.patient.id and first.action != study.referral.action:
+            study.referral.sentence += f" {wording.about_other_study(first.title)}"
     text = "".join(map(csv_row, [COLUMNS, *(_cells(*each) for each in done)]))
     if out:
         with drafting(out) as draft:
@@ -109,6 +125,10 @@ Stated = dict[Path, tuple[dict[str, str], Laterality | None]]
 def _table(table: Path, columns: dict[str, str], paths: list[Path]) -> Stated:
     """What a table says of each image, which is beside the table or among the files."""
     sheet, stated, named = read_sheet(table, columns), Stated(), defaultdict(list)
+    if unused := [name for name in sheet.columns if name not in ("", *_MEANINGFUL)]:
+        notice(f"These columns go unused: {', '.join(unused)}. --column can give them a meaning.")
+    names: dict[str, str] = {}
+    dated: dict[str, bool] = {}
     for path in paths:
         named[path.name].append(path)
     for row in sheet.rows:
@@ -116,6 +136,11 @@ def _table(table: Path, columns: dict[str, str], paths: list[Path]) -> Stated:
             cells, image = row.cells, image_of(row.cells, sheet)
             if not cells.get("patient") or not cells.get("image"):
                 raise LabelError("it needs an image and a patient")
+            patient, name = cells["patient"].casefold(), cells.get("name", "").casefold()
+            if name and names.setdefault(patient, name) != name:
+                raise LabelError("an earlier row gives this patient another name")
+            if dated.setdefault(patient, bool(cells.get("date"))) != bool(cells.get("date")):
+                raise LabelError("give each of this patient's rows a date, or none of them")
             tail = Path(cells["image"].replace("\\", "/")).parts
             alike = [path for path in named[image.name] if path.parts[-len(tail) :] == tail]
             image = (alike[0] if len(alike) == 1 and not image.exists() else image).resolve()
@@ -134,15 +159,14 @@ def _table(table: Path, columns: dict[str, str], paths: list[Path]) -> Stated:
 
 def _day(text: str) -> str:
     """A day and a month can be told apart only where the year comes first, or one is over 12."""
-    numbers = [
-        int(part)
-        for part in re.findall(r"\d+", re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text))[:3]
-    ]
-    orders = [numbers, numbers[::-1], numbers[2:] + numbers[:2]] if len(numbers) == 3 else []
+    words = " ".join(re.findall(r"\d+|[a-z]{3,}", text, re.I)[:3])
+    named = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
     days = set()
-    for year, month, day in orders[: 2 if "." in text else 3]:
+    for layout in ("%Y %m %d", "%d %m %Y", *["%m %d %Y"] * ("." not in text), *named):
         with suppress(ValueError):
-            days |= {date(year, month, day)} if year > 1900 else set()
+            days.add(
+                datetime.strptime(re.sub(r"^(\d{4})(\d\d)(\d\d).*", r"\1 \2 \3", words), layout)
+            )
     if text and len(days) != 1:
         raise LabelError(f"the date {text!r} is not plain. Write it as YYYY-MM-DD")
     return f"{days.pop():%Y%m%d}" if days else ""
@@ -183,6 +207,7 @@ def _cells(study: Study, report: str) -> list[object]:
         *(study.referral.action, study.referral.sentence),
         *(eye and eye.action for eye in eyes),
         *(eye and eye.sentence for eye in eyes),
+        " ".join([*study.unread, *study.not_assessed]),
         report,
         "; ".join(dict.fromkeys(instance.file or "" for instance in study.instances)),
     ]

@@ -129,6 +129,8 @@ def _read_pixels(path: Path) -> Pixels:
 def in_split(cases: list[Case], *splits: str) -> list[Case]:
     if chosen := [case for case in cases if case.split in splits]:
         return chosen
+    if not any(case.split for case in cases):
+        raise LabelError("There are too few patients to divide them into splits.")
     raise LabelError(f"The labels have no row whose split is {' or '.join(splits)}.")
 
 

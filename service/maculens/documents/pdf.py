@@ -133,6 +133,7 @@ def _first_page(visit: Visit, replaces: bool) -> list[Flowable]:
         *_listed("Not read", study.unread),
         *_listed("Not assessed", study.not_assessed),
         Spacer(0, 3 * mm),
+        _text(wording.THIS_STUDY_ONLY, "small"),
         *([_text(wording.not_assessed(unnamed), "small")] if unnamed else []),
         _text(
             f"Maculens {__version__}. Models: {'; '.join(visit.models) or 'none was used'}.",

@@ -183,9 +183,9 @@ def _negated(picture: Picture) -> Picture:
 
 def _has_two_bands(body: Pixels) -> bool:
     """Two scans one above the other, with no line between them."""
-    rows = np.sort(body[:, ::8], axis=1)[:, body.shape[1] // 16, None]
-    thinnest = np.ones((max(len(rows) // 40, 3), 1), np.uint8)  # a scale bar is no retina
-    rows = cv2.morphologyEx(rows - rows.min(), cv2.MORPH_OPEN, thinnest).ravel()
+    middle = np.sort(body[:, ::8], axis=1)[:, body.shape[1] // 16, None]
+    thinnest = np.ones((max(len(body) // 40, 3), 1), np.uint8)  # a scale bar is no retina
+    rows = cv2.morphologyEx(middle - middle.min(), cv2.MORPH_OPEN, thinnest).ravel()
     peaks = np.minimum(np.maximum.accumulate(rows), np.maximum.accumulate(rows[::-1])[::-1])
     between = (peaks > max(0.5 * rows.max(), 10)) & (rows < 0.3 * peaks)
     return bool(between.mean() > 0.2)

@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 
 from maculens.analysis.decisions import Spread, spread_of
 from maculens.bundle.manifest import Manifest
-from maculens.bundle.sampling import Scores, to_probabilities
+from maculens.bundle.sampling import to_probabilities
 from maculens.errors import LabelError
 from maculens.notices import notice
 from maculens.validation.policy import FEWEST, Policy
@@ -22,7 +22,9 @@ from maculens.validation.thresholds import (
     fit_cutoffs,
     least_tolerances,
     risk_groups,
+    sparing,
     tolerance_for,
+    too_few_labels,
     updated,
 )
 from maculens.validation.visits import TradeOff
@@ -30,7 +32,7 @@ from maculens.validation.visits import TradeOff
 
 def calibrate(old: Manifest, seen: Predictions, policy: Policy) -> Manifest:
     """The manifest with new thresholds, and a record of how they were fitted."""
-    findings, scarce = old.vocabulary.findings, _too_few_labels(old, seen.labels)
+    findings, scarce = old.vocabulary.findings, too_few_labels(old, seen.labels)
     cautions = []
     if scarce:
         outcome = "the old thresholds stay" if old.calibration else "calibration is unchecked"
@@ -54,6 +56,7 @@ def calibrate(old: Manifest, seen: Predictions, policy: Policy) -> Manifest:
         "policy": policy.model_dump(mode="json"),
         "prevalence": old.calibration.get("prevalence", {}),
     }
+    policy = sparing(old, seen.labels, policy)
     # An operating point is taken as the report showed it, on the probabilities that it had.
     if policy.scale_probabilities and not (policy.sensitivity and old.calibration):
         # Exclusive classes share one scale, and so are scaled together or not at all.
@@ -124,11 +127,6 @@ def _by_sensitivity(
     return updated(
         manifest, at_tolerance(manifest, policy, trade.tolerance_for(policy.sensitivity))
     )
-
-
-def _too_few_labels(manifest: Manifest, labels: Scores) -> list[str]:
-    enough = np.minimum((labels == 0).sum(0), (labels == 1).sum(0)) >= FEWEST
-    return [n for n, ok in zip(manifest.vocabulary.findings, enough, strict=True) if not ok]
 
 
 def _no_looser(changes: Changes, old: Manifest, new: Manifest) -> Changes:

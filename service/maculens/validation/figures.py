@@ -12,7 +12,7 @@ from maculens.validation.measures import Answers, LabelOutcomes, MapFigures, Sou
 from maculens.validation.policy import Policy
 from maculens.validation.predictions import Predictions
 from maculens.validation.statistics import RiskCoverage
-from maculens.validation.thresholds import TOLERANCES
+from maculens.validation.thresholds import TOLERANCES, sparing
 from maculens.validation.visits import (
     SENSITIVITIES,
     OperatingPoint,
@@ -90,7 +90,8 @@ def _operating_points(
     if not diseased or not healthy:
         return None
     share = prevalence or round(float(diseased / (diseased + healthy)), 3)
-    trade = TradeOff(seen, manifest, Policy.model_validate(manifest.calibration.get("policy", {})))
+    policy = Policy.model_validate(manifest.calibration.get("policy", {}))
+    trade = TradeOff(seen, manifest, sparing(manifest, seen.labels, policy))
     along = [trade.point(tolerance, share) for tolerance in TOLERANCES[::5]]
     return OperatingPoints(
         prevalence=share,

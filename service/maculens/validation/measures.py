@@ -181,7 +181,8 @@ def _finding(answers: Answers, index: int) -> FindingFigures:
 
 
 def _diagnosis(answers: Answers, count: int) -> DiagnosisFigures:
-    known, truth = answers.known[:, :count].all(1), answers.truth[:, :count].argmax(1)
+    known = np.asarray(answers.known[:, :count].all(1))
+    truth = answers.truth[:, :count].argmax(1)
     said = np.where(answers.read, answers.present[:, :count].argmax(1), count)  # last: refused
 
     def accuracy(rows: Flags) -> Accuracy:

@@ -64,8 +64,19 @@ def by_percentile(manifest: Manifest, spread: Spread, policy: Policy) -> Changes
     return changes
 
 
+def too_few_labels(manifest: Manifest, labels: Scores) -> list[str]:
+    enough = np.minimum((labels == 0).sum(0), (labels == 1).sum(0)) >= FEWEST
+    return [n for n, ok in zip(manifest.vocabulary.findings, enough, strict=True) if not ok]
+
+
+def sparing(manifest: Manifest, labels: Scores, policy: Policy) -> Policy:
+    """Labels that say too little of a finding must not move the threshold that it has."""
+    held = too_few_labels(manifest, labels) if manifest.calibration else []
+    return policy.model_copy(update={"weights": policy.weights | dict.fromkeys(held, 0)})
+
+
 def at_tolerance(manifest: Manifest, policy: Policy, tolerance: float) -> Changes:
-    """The support that clearing an eye needs."""
+    """The support that clearing an eye needs. A finding with no weight is left as it is."""
     vocabulary = manifest.vocabulary
     classes = [NORMAL] if vocabulary.exclusive else vocabulary.classes
     weights = dict.fromkeys(classes, 1.0) | policy.weights
@@ -78,7 +89,7 @@ def at_tolerance(manifest: Manifest, policy: Policy, tolerance: float) -> Change
             )
         }
         for name, weight in weights.items()
-        if name in vocabulary.findings
+        if weight and name in vocabulary.findings
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,8 @@ from pydantic import BaseModel
 
 from maculens.analysis.clearing import judge_eyes, judge_patient
 from maculens.analysis.decisions import Flags, spread_of
-from maculens.analysis.results import Analysis
+from maculens.analysis.referral import ACTIONS
+from maculens.analysis.results import Action, Analysis
 from maculens.analysis.study import Instance
 from maculens.bundle.manifest import Manifest
 from maculens.bundle.sampling import Scores, to_probabilities
@@ -35,6 +37,7 @@ class Screening(BaseModel):
     everyone: Outcomes
     diseased: Outcomes
     healthy: Outcomes
+    actions: dict[str, int]
 
 
 class OperatingPoint(BaseModel):
@@ -56,8 +59,15 @@ class Visits:
     patients: list[str]
     diseased: Flags
     healthy: Flags
-    referred: Flags
-    retake: Flags
+    actions: list[Action]
+
+    @cached_property
+    def referred(self) -> Flags:
+        return np.isin(self.actions, ("urgent", "refer", "review"))
+
+    @cached_property
+    def retake(self) -> Flags:
+        return np.isin(self.actions, ("retake",))
 
     def screening(self) -> Screening:
         def outcomes(rows: Flags) -> Outcomes:
@@ -67,8 +77,12 @@ class Visits:
             )
             return Outcomes(referred=referred, retake=retake, cleared=cleared_)
 
-        groups = (np.ones_like(self.diseased), self.diseased, self.healthy)
-        return Screening(**dict(zip(Screening.model_fields, map(outcomes, groups), strict=True)))
+        return Screening(
+            everyone=outcomes(np.ones_like(self.diseased)),
+            diseased=outcomes(self.diseased),
+            healthy=outcomes(self.healthy),
+            actions={action: self.actions.count(action) for action in ACTIONS},
+        )
 
 
 def visits_of(
@@ -92,17 +106,14 @@ def visits_of(
             )
             for n, side in zip(places, sides, strict=True)
         ]
-        actions.append(
-            judge_patient(instances, judge_eyes(instances, sides), one_patient=True).action
-        )
+        actions.append(judge_patient(instances, judge_eyes(instances, sides)).action)
     truth = eye_groups(seen.cases, manifest.vocabulary)
     return Visits(
         list(members.values()),
         [patient for patient, _ in members],
         np.array([truth["disease"][places].any() for places in members.values()]),
         np.array([truth["normal"][places].all() for places in members.values()]),
-        np.isin(actions, ("urgent", "refer", "review")),
-        np.array(actions) == "retake",
+        actions,
     )
 
 

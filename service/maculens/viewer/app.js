@@ -6,10 +6,10 @@ import { copied, dropped, picked } from "./files.js";
 import { saveJson, saveList, saveReport } from "./saving.js";
 import { cancel, curlCommand, hasKey, useKey } from "./service.js";
 import { sortingControls } from "./sorting.js";
-import { loneResult, nameOf, rankOf, referralOf, signed, verdict } from "./verdict.js";
+import { aboutOthers, loneResult, nameOf, rankOf, referralOf, signed, verdict } from "./verdict.js";
 import { add, changes, failed, retry, visitOf, visits, waiting, work } from "./visits.js";
 
-const UNCLAIMED = "To judge the patient, give an ID below, say which eye this is, and add the other eye.";
+const UNCLAIMED = "One image clears no patient. For that, give an ID below, say which eye this is, and add the other eye.";
 const rows = new WeakMap();
 const stale = new Set();
 let current, destination, controlled;
@@ -44,7 +44,8 @@ function refresh() {
   order.forEach((visit, place) => {
     if (!rows.has(visit)) rows.set(visit, html("li", {}, html("button", { click: () => choose(visit) })));
     const [row, referral] = [rows.get(visit), referralOf(visit)];
-    if (stale.has(visit)) row.firstChild.replaceChildren(html("strong", {}, signed(referral)), html("span", {}, nameOf(visit)));
+    const words = [signed(referral), nameOf(visit), aboutOthers(visit, visits)];
+    if (row.firstChild.textContent !== words.join("")) row.firstChild.replaceChildren(...["strong", "span", "em"].map((tag, n) => html(tag, {}, words[n])));
     row.firstChild.className = referral.action;
     row.firstChild.setAttribute("aria-current", visit === current);
     if ($("list").children[place] !== row) $("list").insertBefore(row, $("list").children[place] ?? null);
@@ -87,6 +88,7 @@ function show(visit) {
   $("verdict").replaceChildren(
     html("p", { class: "who" }, nameOf(visit)),
     ...verdict("h2", referral),
+    html("strong", {}, aboutOthers(visit, visits)),
     ...remarks.map((remark) => html("p", { class: "quiet" }, remark)),
   );
   const pick = (side) => {

@@ -2,11 +2,11 @@
 
 import { html, report } from "./dom.js";
 import { analyse } from "./service.js";
-import { loneResult, nameOf, referralOf } from "./verdict.js";
+import { aboutOthers, nameOf, referralOf } from "./verdict.js";
 
 const COLUMNS = [
   "patient", "name", "date", "accession_number", "action", "reason",
-  "right_eye", "left_eye", "right_eye_reason", "left_eye_reason", "files",
+  "right_eye", "left_eye", "right_eye_reason", "left_eye_reason", "not_read", "files",
 ];
 
 function save(blob, name) {
@@ -22,15 +22,17 @@ export const saveReport = (visit, accept, suffix) =>
 
 export const saveJson = (visit) => save(new Blob([JSON.stringify(visit.study, null, 1)]), `${stem(visit)}.json`);
 
-function cells(visit) {
-  const { action, sentence } = referralOf(visit);
-  const known = visit.study ?? visit.files[0].tags;
-  const lone = loneResult(visit);
-  const eyes = ["R", "L"].map((side) => !lone && visit.study?.eyes[side].referral);
+/** A row speaks for a patient, as the PDF does, so a lone image clears nobody here. */
+function cells(visit, _, visits) {
+  const { study } = visit;
+  const { action, sentence } = study?.referral ?? referralOf(visit);
+  const known = study ?? visit.files[0].tags;
+  const eyes = ["R", "L"].map((side) => study?.eyes[side].referral);
   return [
     visit.patient || known?.patient?.id, known?.patient?.name, known?.date, known?.accession_number,
-    action, [sentence, ...(lone?.notes ?? [])].join(" "),
+    action, `${sentence} ${aboutOthers(visit, visits)}`.trim(),
     ...eyes.map((eye) => eye?.action), ...eyes.map((eye) => eye?.sentence),
+    study && [...study.unread, ...study.not_assessed].join(" "),
     visit.files.map(({ name }) => name).join("; "),
   ];
 }

@@ -1,7 +1,7 @@
 // The controls with which a reader says whose each file is, and of which eye.
 
 import { html } from "./dom.js";
-import { EYES, nameOf } from "./verdict.js";
+import { EYES, nameOf, referralOf } from "./verdict.js";
 import { change, move, remove, visits } from "./visits.js";
 
 function select(label, options, value, chosen) {
@@ -16,7 +16,7 @@ function select(label, options, value, chosen) {
 function fileRow(visit, file, follow) {
   const tagged = file.tags?.laterality;
   const others = visits.filter((other) => other !== visit);
-  const homes = [["", "Move to…"], ...(visit.files.length > 1 ? [["own", "a patient of its own"]] : []), ...others.map(nameOf).entries()];
+  const homes = [["", "Move to…"], ...(visit.files.length > 1 ? [["own", "a patient of its own"]] : []), ...others.map((other) => `${nameOf(other)} (${referralOf(other).title.toLowerCase()})`).entries()];
   const setSide = (side) => {
     file.side = side;
     change(visit);

@@ -32,6 +32,15 @@ export function nameOf({ study, patient, files }) {
   return [...(who.length ? who : [what]), known?.date].filter(Boolean).join(" · ");
 }
 
+const idOf = ({ study, patient }) => (patient || study?.patient.id)?.toLowerCase();
+
+/** A camera and a scanner may each open a study for one visit. */
+export function aboutOthers(visit, visits) {
+  const graver = visits.filter((other) => idOf(visit) && idOf(other) === idOf(visit))
+    .map(referralOf).filter((referral) => rankOf(referral) < rankOf(referralOf(visit)));
+  return graver.length > 0 ? `Another entry for this patient says: ${graver.sort((a, b) => rankOf(a) - rankOf(b))[0].title.toLowerCase()}.` : "";
+}
+
 export const verdict = (heading, referral, prefix = "") => [
   html(heading, {}, prefix, signed(referral)),
   html("p", {}, referral.sentence),

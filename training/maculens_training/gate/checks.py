@@ -10,8 +10,10 @@ from maculens_training.gate.examples import is_among
 from maculens_training.recipes.schema import GateSettings, Recipe
 
 FEWEST_GOOD = 100  # graded images, from which the limit is set on them alone
-_NOT_A_RETINA = "This is not a picture that the model knows. Send one {}."
-_KINDS = {"fundus": "colour fundus photograph", "oct": "upright macular OCT B-scan"}
+_NOT_A_RETINA = (
+    "This is not a picture that the model knows. "
+    "Send one colour fundus photograph, or one upright macular OCT B-scan."
+)
 _CATARACT = Check(
     cause="cataract",
     status="ungradable",
@@ -40,14 +42,13 @@ _COLOUR_CHECKS = (
 
 def unfitted_checks(recipe: Recipe) -> tuple[Check, ...]:
     assert recipe.gate
-    unknown = _NOT_A_RETINA.format(_KINDS[recipe.modality])
     return (
-        Check(cause="foreign", status="unsupported", detail=unknown, limit=0),
+        Check(cause="foreign", status="unsupported", detail=_NOT_A_RETINA, limit=0),
         *(
             Check(cause=cause, status="ungradable", detail=defect.detail, limit=0)
             for cause, defect in DEFECTS[recipe.modality].items()
         ),
-        Check(cause="unfamiliar", status="unsupported", detail=unknown, limit=0),
+        Check(cause="unfamiliar", status="unsupported", detail=_NOT_A_RETINA, limit=0),
         *([_CATARACT] if recipe.gate.cataract else []),
         *([_DISC] if recipe.gate.finds_disc else []),
         *([_UNKNOWN] if recipe.gate.unknown_margin else []),
