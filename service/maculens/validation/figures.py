@@ -50,6 +50,7 @@ class Figures(BaseModel):
             name: {
                 "images": source.images,
                 "auc": {n: f.auc for n, f in source.findings.items() if f.auc is not None},
+                "auc_of_read": {n: f.auc_of_read for n, f in source.findings.items() if f.interval},
                 "cleared": {group: cleared.rate for group, cleared in source.cleared.items()},
             }
             | ({"accuracy": d.before_referral.accuracy.rate} if (d := source.diagnosis) else {})

@@ -1,4 +1,4 @@
-"""The report's figures. A refused image counts as the worst answer that it could have had."""
+"""The report's figures. A refused image is not cleared, and otherwise counts as a wrong answer."""
 
 from collections import Counter
 from dataclasses import dataclass, fields
@@ -31,8 +31,9 @@ class FindingFigures(BaseModel):
     positives: int
     negatives: int
     auc: float | None
-    interval: tuple[float, float] | None
+    """With a refused image as the worst score. The other AUCs leave it out."""
     auc_of_read: float | None
+    interval: tuple[float, float] | None
     auc_against_diseased: float | None
     auc_retina_hidden: float | None
     roc: list[list[float]]
@@ -162,15 +163,15 @@ def _finding(answers: Answers, index: int) -> FindingFigures:
     probability, present = answers.probability[:, index], answers.present[:, index]
     hidden = answers.hidden[:, index]
     kept, read = known & ~answers.uncertain[:, index], known & answers.read
-    diseased, tried = known & (truth | answers.groups["abnormal"]), known & ~np.isnan(hidden)
-    pair = truth[known], probability[known]
+    diseased, tried = read & (truth | answers.groups["abnormal"]), known & ~np.isnan(hidden)
+    pair = truth[read], probability[read]
     value = auc(*pair)
     return FindingFigures(
         positives=truth.sum(),
         negatives=(known & ~truth).sum(),
-        auc=value,
-        interval=None if value is None else statistics.auc_interval(*pair, answers.patients[known]),
-        auc_of_read=auc(truth[read], probability[read]),
+        auc=auc(truth[known], probability[known]),
+        interval=None if value is None else statistics.auc_interval(*pair, answers.patients[read]),
+        auc_of_read=value,
         auc_against_diseased=auc(truth[diseased], probability[diseased]),
         auc_retina_hidden=auc(truth[tried], hidden[tried]),
         roc=[] if value is None else np.round(roc_curve(*pair)[:2], 4).tolist(),

@@ -46,7 +46,7 @@ def plots(figures: Figures) -> list[str]:
     reliability = {
         name: np.transpose(finding.calibration.points).tolist()
         for name, finding in figures.sources["all"].findings.items()
-        if finding.auc is not None
+        if finding.roc
     }
     coverage = {
         name.replace("_", " "): [[*map(float, range(len(curve.accuracy)))], curve.accuracy]

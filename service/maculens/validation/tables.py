@@ -74,9 +74,15 @@ def operating_table(figures: Figures) -> Table | None:
     if not (points := figures.operating_points):
         return None
 
-    def row(point: OperatingPoint) -> Row:
+    # Several settings may give one point, and then share a row.
+    settings: dict[tuple[float, float], list[OperatingPoint]] = {}
+    for choice in points.choices:
+        settings.setdefault((choice.referrals, choice.misses), []).append(choice)
+
+    def row(alike: list[OperatingPoint]) -> Row:
+        point, asked = alike[0], ", ".join(str(each.asked) for each in alike)
         return {
-            "Setting": f"--sensitivity {point.asked}" if point.asked else "As it is now",
+            "Setting": f"--sensitivity {asked}" if point.asked else "As it is now",
             "Diseased patients not cleared": _ranged(point.sensitivity),
             "Healthy patients cleared": _ranged(point.healthy_cleared),
             "Referred per 1,000": f"{point.referrals:.0f}",
@@ -89,7 +95,7 @@ def operating_table(figures: Figures) -> Table | None:
         f"For 1,000 patients of whom {points.prevalence:.1%} have a named disease and the rest are "
         "healthy. Give a setting to maculens calibrate. The row that you choose flatters itself on "
         "these patients, so confirm it on others.",
-        map(row, [points.current, *points.choices]),
+        map(row, [[points.current], *settings.values()]),
     )
 
 
@@ -121,7 +127,8 @@ def _diagnosis(figures: Figures, _: Vocabulary) -> Table:
 def _findings(figures: Figures, _: Vocabulary) -> Table:
     return Table.of(
         "Findings",
-        "A refused image counts as the worst score, except under 'Read only'. Intervals are 95%, "
+        "AUCs are of the images that were read. A refused one counts as wrong in the sensitivity "
+        "and specificity, and as the worst score under 'With refused'. Intervals are 95%, "
         "from resampling patients. 'Against diseased' keeps only negatives with another disease. "
         "'Retina hidden' is the AUC from the border and background alone, which should be 0.5.",
         (
@@ -129,8 +136,8 @@ def _findings(figures: Figures, _: Vocabulary) -> Table:
                 "Source": name,
                 "Finding": finding,
                 "Pos/neg": f"{f.positives}/{f.negatives}",
-                "AUC": "{:.3f} ({:.2f}-{:.2f})".format(f.auc, *f.interval),
-                "Read only": f.auc_of_read,
+                "AUC": "{:.3f} ({:.2f}-{:.2f})".format(f.auc_of_read, *f.interval),
+                "With refused": f.auc,
                 "Against diseased": f.auc_against_diseased,
                 "Retina hidden": f.auc_retina_hidden,
                 "Sensitivity": f.before_referral.recall,
@@ -139,7 +146,7 @@ def _findings(figures: Figures, _: Vocabulary) -> Table:
             }
             for name, source in figures.sources.items()
             for finding, f in source.findings.items()
-            if f.interval and f.auc is not None
+            if f.interval
         ),
     )
 
