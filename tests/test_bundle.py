@@ -108,6 +108,7 @@ def test_a_stored_bundle_gives_its_stored_answer(repository, format):
     folder = repository / "tests" / "stored" / f"format_{format}"
     analysis = Analyzer(folder).analyze(folder / "picture.png")
     expected = json.loads((folder / "answer.json").read_text())
+    assert analysis.findings.keys() == expected.keys()
     for name, finding in analysis.findings.items():
         assert [finding.probability, *finding.interval] == pytest.approx(expected[name], abs=2e-4)
 

@@ -136,7 +136,7 @@ def _findings(figures: Figures, _: Vocabulary) -> Table:
                 "Source": name,
                 "Finding": finding,
                 "Pos/neg": f"{f.positives}/{f.negatives}",
-                "AUC": "{:.3f} ({:.2f}-{:.2f})".format(f.auc_of_read, *f.interval),
+                "AUC": f"{f.auc_of_read:.3f} ({f.interval[0]:.2f}-{f.interval[1]:.2f})",
                 "With refused": f.auc,
                 "Against diseased": f.auc_against_diseased,
                 "Retina hidden": f.auc_retina_hidden,
