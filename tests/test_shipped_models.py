@@ -51,10 +51,15 @@ def test_each_bundle_is_small_and_has_its_card(repository):
         (lambda image: Image.merge("RGB", image.split()[::-1]), "unsupported"),
         (lambda image: image.convert("L"), "unsupported"),
         (ImageOps.invert, "unsupported"),
+        (
+            lambda image: ImageOps.expand(image.crop((0, 0, 705, 1411)), (0, 0, 706, 0)),
+            "ungradable",
+        ),
+        (lambda _: Image.fromarray(skimage.data.coffee()), "unsupported"),
         (lambda image: ImageEnhance.Brightness(image).enhance(0.05), "ungradable"),
         (lambda image: image.filter(ImageFilter.GaussianBlur(30)), "ungradable"),
     ],
-    ids=["red_and_blue_swapped", "grey", "negative", "dark", "blurred"],
+    ids=["red_and_blue_swapped", "grey", "negative", "half_black", "coffee", "dark", "blurred"],
 )
 def test_a_spoiled_photograph_gets_no_diagnosis(shipped, spoil, status):
     assert shipped.analyze(encoded(spoil(RETINA), "JPEG")).status == status
@@ -125,7 +130,7 @@ def test_healthy_eyes_are_cleared_and_diseased_ones_are_not(
         ("bytes_after_the_jpeg_frame", "odir_102_left.jpg", None),
         ("colour_with_one_sample_declared", "odir_102_left.jpg", None),
         ("volume_without_frame_count", "octid_mh1.jpeg", None),
-        ("linear_reflectance", "octid_mh1.jpeg", None),
+        ("linear_reflectance", "octid_mh1.jpeg", "linear"),
         ("float_with_no_data_marks", "octid_mh1.jpeg", None),
         ("black_on_white", "octid_mh1.jpeg", None),
         ("window_with_decimal_commas", "octid_mh1.jpeg", None),

@@ -198,16 +198,15 @@ def _read_frame(
 ) -> Slice:
     with stage("prepare"):
         tidied = tidied or recognise(picture)[1]
-        if tidied.refusal:
+        if tidied.refusal and tidied.refusal != photograph.PART_MISSING:
             return Slice(number, refused(tidied.refusal), picture)
         prepared = prepare(tidied, bundle.manifest.preprocessing)
     with stage("trunk"):
         encoded = bundle.encode(prepared)
     with stage("head"):
         samples = bundle.sample(encoded, asked.passes or 0)
-        return Slice(
-            number, judge(samples, bundle.manifest, asked), picture, prepared, samples.maps
-        )
+        verdict = judge(samples, bundle.manifest, asked, prepared.refusal)
+        return Slice(number, verdict, picture, prepared, samples.maps)
 
 
 def _identity(source: Source, size: Source | Picture, asked: Options) -> dict[str, Any]:

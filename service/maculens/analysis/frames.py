@@ -8,7 +8,10 @@ from maculens.analysis.results import Options, Referral
 from maculens.bundle.manifest import DISC_CENTRED, UNKNOWN_DISEASE, Check, Manifest
 from maculens.bundle.model import Samples
 from maculens.bundle.sampling import Scores, to_probabilities
+from maculens.imaging.photograph import PART_MISSING
 from maculens.imaging.source import Refusal
+
+PLAINLY_FOREIGN = 4  # logits over a limit: half of a real retina can lie a little over it
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,17 @@ def refused(refusal: Refusal) -> Verdict:
     return Verdict(refer_unread(refusal), refusal)
 
 
-def judge(samples: Samples, manifest: Manifest, asked: Options) -> Verdict:
+def judge(
+    samples: Samples, manifest: Manifest, asked: Options, plain_fault: Refusal | None = None
+) -> Verdict:
+    """`plain_fault` is what was found before the model ran. Such a picture is never read."""
+    if plain_fault:
+        # An odd outline is a reason to retake only what is a retina.
+        far = raised_checks(samples.gate_scores - PLAINLY_FOREIGN, manifest)
+        foreign = [c for c in far if c.status == "unsupported" and plain_fault == PART_MISSING]
+        return refused(_refusal(foreign[0]) if foreign else plain_fault)
     raised = raised_checks(samples.gate_scores, manifest)
-    refusal = next(
-        (Refusal(c.cause, c.status, c.detail, c.refer) for c in raised if c.status != "ok"), None
-    )
+    refusal = next((_refusal(check) for check in raised if check.status != "ok"), None)
     noted = {check.cause for check in raised if check.status == "ok"}
     may_show_disease = manifest.plain_disease and not any(c.status == "unsupported" for c in raised)
     if refusal and not may_show_disease:
@@ -57,6 +66,10 @@ def raised_checks(scores: Scores, manifest: Manifest) -> list[Check]:
     """Those over their limits, the furthest first."""
     excess = [(score - c.limit, c) for score, c in zip(scores.tolist(), manifest.gate, strict=True)]
     return [check for over, check in sorted(excess, key=lambda pair: -pair[0]) if over > 0]
+
+
+def _refusal(check: Check) -> Refusal:
+    return Refusal(check.cause, check.status, check.detail, check.refer)
 
 
 def _as_unknown(probabilities: Scores, manifest: Manifest) -> Scores:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from maculens.analysis.answer import answer
 from maculens.analysis.decisions import Flags
-from maculens.analysis.frames import judge, refused
+from maculens.analysis.frames import judge
 from maculens.analysis.results import Analysis, Options, SourceImage
 from maculens.analysis.volume import Conclusion
 from maculens.bundle.manifest import Manifest
@@ -56,9 +56,7 @@ class Predictions:
         for case, logits, scores, refusal in zip(
             self.cases, self.logits, self.gate_scores, self.refusals, strict=True
         ):
-            verdict = (
-                refused(refusal) if refusal else judge(Samples(scores, logits, {}), manifest, asked)
-            )
+            verdict = judge(Samples(scores, logits, {}), manifest, asked, refusal)
             source = SourceImage(sha256=case.digest, width=0, height=0)
             results.append(answer(Conclusion(verdict), manifest, Header(), {"source": source}))
         return results
