@@ -284,7 +284,7 @@ def test_laterality_comes_from_the_tags(analyzer, elements, laterality):
 
 
 def test_a_laterality_that_contradicts_the_tag_is_refused(analyzer):
-    with pytest.raises(errors.InvalidOption, match="contradicts"):
+    with pytest.raises(errors.InvalidOption, match="not the one in the file's tags"):
         analyzer.analyze(dicom(RGB, ImageLaterality="L"), laterality="R")
 
 

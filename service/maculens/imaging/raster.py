@@ -17,6 +17,7 @@ from maculens.imaging.source import Limits, Picture, Source
 from maculens.imaging.tiff import open_tiff, samples_of
 
 MOST_CHUNKS = 100_000
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _ANIMATION = "The file is an animation. Send one image, or a DICOM or TIFF volume."
 
 
@@ -73,6 +74,8 @@ def _png(data: bytes) -> tuple[tuple[int, int], Callable[[], Picture]]:
         raise UploadTooLarge(f"The PNG has more than {MOST_CHUNKS:,} chunks. Save it again.")
     if data[12:16] != b"IHDR":
         raise ValueError
+    if at <= len(data) < at + len(_PNG_END):  # the pixels may be whole without it
+        data = data[:at] + _PNG_END
     width, height = struct.unpack_from(">II", data, 16)
     return (width, height), lambda: picture_of(
         upright(opaque(imagecodecs.png_decode(data)), orientation)

@@ -105,7 +105,9 @@ def reliability(truth: Flags, probabilities: Scores) -> Reliability:
     """The expected calibration error over ten equal bins, and the bins."""
     if not len(truth):
         return Reliability(error=None, points=[])
-    seen, said = calibration_curve(truth, probabilities, pos_label=True, n_bins=10)
+    seen, said = calibration_curve(
+        truth, probabilities, pos_label=True, n_bins=10, strategy="uniform"
+    )
     counts = np.bincount(np.searchsorted(np.linspace(0, 1, 11)[1:-1], probabilities))
     return Reliability(
         error=share(np.abs(said - seen) @ counts[counts > 0], len(truth)),
