@@ -49,8 +49,7 @@ def tidy_b_scan(picture: Picture) -> tuple[Picture, bool]:
     if _is_negative(body):
         picture, body = _negated(picture), ~body
     body = _without_white(body)
-    faint, bright = percentiles(body, 93, 99.9)
-    if faint < LINEAR_SHARE * bright and bright > 8:
+    if _is_linear(body):
         return replace(picture, refusal=LINEAR), found
     if (scans and _are_several(small, kept)) or _has_two_bands(body):
         return replace(picture, refusal=SEVERAL), True
@@ -117,6 +116,13 @@ def _spans(view: Pixels, *, seams: bool) -> list[tuple[int, int]]:
 def _is_negative(body: Pixels) -> bool:
     dark, middle = percentiles(body, 20, 50)
     return bool(middle > 140 and dark > 70)
+
+
+def _is_linear(body: Pixels) -> bool:
+    """Only the brightest layer shows. A margin above or below must not count as dim retina."""
+    share = min(0.7 * body.shape[1] / len(body), 1)
+    faint, bright = percentiles(body, 100 - 7 * share, 100 - 0.1 * share)
+    return bool(faint < LINEAR_SHARE * bright and bright > 8)
 
 
 def _kind(panel: Pixels, whole: tuple[int, ...]) -> Literal["scan", "furniture", "unknown"]:

@@ -42,7 +42,7 @@ def exclusive_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     )
     possible = blank | (labels > 0) | ~partial[:, None]
     any_one = -logits.log_softmax(1).masked_fill(~possible, -1e4).logsumexp(1)
-    return whole.where(~partial, any_one).mean()
+    return (whole.where(~partial, any_one) * ~blank.all(1)).mean()
 
 
 def binary_loss(
