@@ -71,13 +71,14 @@ def main(name: str, labels: str, cache: str, count: str = "") -> None:
     if count:  # in a process of its own, which is measured from outside
         trained(recipe, cases[:: math.ceil(len(cases) / int(count))])
         return
+    # First, since a child's peak is never less than what its parent had.
+    for size in (1000, len(cases)):
+        _, _, usage = os.wait4(subprocess.Popen([sys.executable, *sys.argv, str(size)]).pid, 0)
+        print(f"Most memory with {size} images: {usage.ru_maxrss / 1000:.0f} MB")
     batch, bare = recipe.schedule.batch, bare_rate(recipe)
     watch = trained(recipe, in_split(cases, "train"))
     rate = watch.steps_a_second()
     print(f"Images a second: {batch * rate:.1f}, of {batch * bare:.1f} bare: {rate / bare:.0%}")
-    for size in (1000, len(cases)):
-        _, _, usage = os.wait4(subprocess.Popen([sys.executable, *sys.argv, str(size)]).pid, 0)
-        print(f"Most memory with {size} images: {usage.ru_maxrss / 1000:.0f} MB")
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "maculens", "train", name, f"--labels={labels}"]
         command += [f"--cache={cache}", f"--out={out}"]
