@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import tracemalloc
 
 import imagecodecs
 import numpy as np
@@ -212,3 +213,17 @@ def test_a_mutated_file_is_read_or_refused(analyzer, data, changes):
     with contextlib.suppress(RequestError):
         analysis = analyzer.analyze(bytes(mutated))
         assert (analysis.status == "ok") == (analysis.diagnosis is not None)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda d: d[: len(d) // 2], lambda d: d[:200] + bytes(9) + d[209:]]
+)
+def test_a_damaged_png_leaves_no_memory_behind(damage):
+    data = damage(encoded(COLOUR))
+    tracemalloc.start()
+    for _ in range(20):
+        with pytest.raises(DamagedImage):
+            decode(data)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 5 * np.asarray(COLOUR).nbytes

@@ -69,6 +69,7 @@ def raised_checks(scores: Scores, manifest: Manifest) -> list[Check]:
 
 
 def _refusal(check: Check) -> Refusal:
+    assert check.status != "ok"
     return Refusal(check.cause, check.status, check.detail, check.refer)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 
 import imagecodecs
@@ -65,6 +66,9 @@ def _png(data: bytes) -> tuple[tuple[int, int], Callable[[], Picture]]:
         length, kind = struct.unpack_from(">I4s", data, at) if at + 8 <= len(data) else (0, b"IEND")
         if kind == b"IEND":
             break
+        # imagecodecs 2026.3 keeps the memory of each picture that it fails to decode.
+        if kind == b"IDAT" and not _is_whole(memoryview(data)[at + 4 : at + 12 + length]):
+            raise EOFError
         if kind == b"acTL" and struct.unpack_from(">I", data, at + 8)[0] > 1:
             raise DamagedImage(_ANIMATION)
         if kind == b"eXIf":
@@ -80,6 +84,10 @@ def _png(data: bytes) -> tuple[tuple[int, int], Callable[[], Picture]]:
     return (width, height), lambda: picture_of(
         upright(opaque(imagecodecs.png_decode(data)), orientation)
     )
+
+
+def _is_whole(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[:-4]).to_bytes(4) == chunk[-4:]
 
 
 def _other(data: bytes, format: str) -> tuple[tuple[int, int], Callable[[], Picture]]:
