@@ -16,6 +16,8 @@ LESIONS = {
     "wet": label(display="Wet AMD", priority="urgent"),
     **{f"rare{n}": label(display=f"Rare {n}") for n in range(8)},
 }
+# For a screenshot in Firefox, Playwright adds the style "body {}", which the page's policy blocks.
+SCREENSHOT_STYLE = "sha256-YjaKGiklmzC6wjXA513HAMmzus8VE61XCOT+SmwNZWA="
 CLASSES = {n: each | {"display": n.upper()} for n, each in FUNDUS["classes"].items()}
 
 
@@ -46,7 +48,7 @@ def page(browser, url):
     faults = []
     with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
+        page.on("pageerror", lambda error: SCREENSHOT_STYLE in str(error) or faults.append(error))
         page.on(
             "request", lambda r: r.url.startswith((url, "data:", "blob:")) or faults.append(r.url)
         )
