@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 from scipy import ndimage, stats
@@ -58,14 +59,14 @@ def main(folder: Path, table: Path) -> None:
         prepared = cases[index].prepared(manifest.preprocessing)
         pixels = prepared.pixels
         start = time.process_time()
-        bundle.encode(prepared)
+        encoded = bundle.encode(prepared)
         middle = time.process_time()
-        heat = bundle.relevance(pixels, diagnosis.label)
+        heat = bundle.relevance(encoded, diagnosis.label)
         costs.append((time.process_time() - middle) / (middle - start))
         orders = {
-            "Most relevant": heat,
+            "Most relevant": cv2.resize(heat, pixels.shape[1::-1]),
             "Strongest edges": ndimage.gaussian_gradient_magnitude(pixels.mean(2), 1),
-            "Random": rng.random(heat.shape),
+            "Random": rng.random(pixels.shape[:2]),
         }
         for name, order in orders.items():
             changed = (replace(prepared, pixels=removed(pixels, order, s)) for s in SHARES)
@@ -73,7 +74,7 @@ def main(folder: Path, table: Path) -> None:
             curves.setdefault(name, []).append(
                 to_probabilities(np.array(logits), manifest)[:, target]
             )
-        feed = {"pixels": pixels[None], "target": np.eye(len(classes), dtype=np.float32)[[target]]}
+        feed = encoded | {"target": np.eye(len(classes), dtype=np.float32)[[target]]}
         other = random_network.run(feed)["relevance"]
         tops = [values > np.quantile(values, 0.97) for values in (heat, other)]
         likeness.append((stats.pearsonr(heat.ravel(), other.ravel())[0], tops[1][tops[0]].mean()))

@@ -6,6 +6,7 @@ With MACULENS_PACS_URL set it also times `watch`. Give it an empty PACS: it stor
 
 import csv
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,11 +24,17 @@ VISITS, ROWS = 20, 300
 def timed(*arguments: object) -> str:
     start = time.perf_counter()
     command = [sys.executable, "-m", "maculens", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    process, peak = (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+        0,
+    )
+    while process.poll() is None:  # ru_maxrss would never be less than this process's own
+        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        peak = int(found[1]) if found else peak
+        time.sleep(0.05)
+    if process.returncode:
         raise RuntimeError(f"{' '.join(command)} failed")
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1000:.0f} MB"
+    return f"{time.perf_counter() - start:.1f} s, {peak / 1000:.0f} MB"
 
 
 def runs(jpegs: Iterator[bytes], labels: Path, times: int, out: Path) -> Iterator[tuple[str, str]]:

@@ -115,19 +115,19 @@ def serve_peer(
 
 def form(*files: bytes) -> tuple[bytes, str]:
     """A multipart body with a `file` field for each, and its content type."""
-    head = (
-        b'--maculens\r\nContent-Disposition: form-data; name="file"; filename="eye.jpg"\r\n'
-        b"Content-Type: image/jpeg\r\n\r\n"
-    )
-    body = b"".join(head + file + b"\r\n" for file in files) + b"--maculens--\r\n"
-    return body, "multipart/form-data; boundary=maculens"
+    head = 'Content-Disposition: form-data; name="file"; filename="eye.jpg"'
+    return _multipart("form-data", f"{head}\r\nContent-Type: image/jpeg", files)
 
 
 def related(*files: bytes) -> tuple[bytes, str]:
     """The same for STOW-RS."""
-    head = b"--maculens\r\nContent-Type: application/dicom\r\n\r\n"
+    return _multipart('related; type="application/dicom"', "Content-Type: application/dicom", files)
+
+
+def _multipart(kind: str, headers: str, files: Iterable[bytes]) -> tuple[bytes, str]:
+    head = f"--maculens\r\n{headers}\r\n\r\n".encode()
     body = b"".join(head + file + b"\r\n" for file in files) + b"--maculens--\r\n"
-    return body, 'multipart/related; type="application/dicom"; boundary=maculens'
+    return body, f"multipart/{kind}; boundary=maculens"
 
 
 def answered(folder: Path, server: Server) -> dict[str, list[bytes]]:

@@ -11,6 +11,7 @@ from maculens import Analyzer
 from maculens.bundle.manifest import Sampling
 from maculens.bundle.runtime import usable_cores
 from maculens.bundle.sampling import dropout_masks
+from maculens.documents.maps import read_levels
 from maculens.errors import BundleError, DeviceError
 
 SPOTTED = encoded(fundus(spot=(0.31, 0.69)))
@@ -103,7 +104,7 @@ def test_the_hash_covers_the_thresholds(tmp_path):
     assert Analyzer(folder).analyze(SPOTTED).model.sha256 != before
 
 
-@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("format", [1, 2, 3])
 def test_a_stored_bundle_gives_its_stored_answer(repository, format):
     folder = repository / "tests" / "stored" / f"format_{format}"
     analysis = Analyzer(folder).analyze(folder / "picture.png")
@@ -111,6 +112,13 @@ def test_a_stored_bundle_gives_its_stored_answer(repository, format):
     assert analysis.findings.keys() == expected.keys()
     for name, finding in analysis.findings.items():
         assert [finding.probability, *finding.interval] == pytest.approx(expected[name], abs=2e-4)
+
+
+def test_a_stored_bundle_explains_from_its_trunks_outputs(repository):
+    folder = repository / "tests" / "stored" / "format_3"
+    analysis = Analyzer(folder).analyze(folder / "picture.png", explain=True)
+    heat, cells = map(read_levels, (analysis.explanation, analysis.classes["amd"].map))
+    assert (heat.size, np.argmax(heat)) == ((8, 8), np.argmax(cells))
 
 
 def test_cuda_on_the_cpu_build_stops(models, monkeypatch):

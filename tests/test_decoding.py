@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tracemalloc
+import zlib
 
 import imagecodecs
 import numpy as np
@@ -215,8 +216,18 @@ def test_a_mutated_file_is_read_or_refused(analyzer, data, changes):
         assert (analysis.status == "ok") == (analysis.diagnosis is not None)
 
 
+def with_more_rows_than_it_holds(png):
+    header = png[12:20] + (2 * COLOUR.height).to_bytes(4) + png[24:29]
+    return png[:12] + header + zlib.crc32(header).to_bytes(4) + png[33:]
+
+
 @pytest.mark.parametrize(
-    "damage", [lambda d: d[: len(d) // 2], lambda d: d[:200] + bytes(9) + d[209:]]
+    "damage",
+    [
+        lambda d: d[: len(d) // 2],
+        lambda d: d[:200] + bytes(9) + d[209:],
+        with_more_rows_than_it_holds,
+    ],
 )
 def test_a_damaged_png_leaves_no_memory_behind(damage):
     data = damage(encoded(COLOUR))

@@ -6,8 +6,9 @@ from torch import nn
 from zennit.composites import SpecialFirstLayerMapComposite
 from zennit.rules import Norm, Pass, ZBox, ZPlus
 
-from maculens_training.export.relevance import Decomposition, Relevance, trace
+from maculens_training.export.relevance import Decomposition, Relevance, _convolution, trace
 from maculens_training.model.inheritance import read_network
+from maculens_training.recipes.schema import Maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # torch.export's own internals
 
@@ -34,14 +35,21 @@ def test_a_relu_network_agrees_with_zennit_and_conserves_relevance():
     assert float(relevance.sum()) == pytest.approx(float(ours.output.sum()), rel=1e-4)
 
 
+@pytest.mark.parametrize(("level", "shape"), [(None, (64, 96)), (1, (16, 24))])
 @pytest.mark.parametrize(("name", "channels"), [("fundus", 3), ("oct", 1)])
 @torch.no_grad()
-def test_the_shipped_networks_conserve_relevance(name, channels):
+def test_the_shipped_networks_conserve_relevance(name, channels, level, shape):
     torch.manual_seed(0)
     network, pixels = read_network(Path(name)), torch.randint(256, (1, 64, 96, channels)).byte()
+    network.recipe = network.recipe.model_copy(update={"maps": Maps(explained_level=level)})
     target = torch.eye(len(network.recipe.vocabulary.classes))[:1]
-    heat = Relevance(network, pixels)(pixels, target)
-    assert (heat.shape, heat.min() >= 0, 0.5 < heat.sum() <= 1.001) == ((64, 96), True, True)
+
+    def explained():
+        start = pixels if level is None else network.encode(network.normaliser(pixels))[1][level]
+        return Relevance(network, pixels)(start, target)
+
+    heat = explained()
+    assert (heat.shape, heat.min() >= 0, 0.5 < heat.sum() <= 1.001) == (shape, True, True)
     # What is missing stayed in units that only a bias had switched on. Now there are none.
     for layer in network.modules():
         if isinstance(layer, torch.nn.Conv2d):
@@ -49,4 +57,18 @@ def test_the_shipped_networks_conserve_relevance(name, channels):
         elif isinstance(layer, torch.nn.BatchNorm2d):
             layer.reset_parameters()
             layer.bias += 1
-    assert float(Relevance(network, pixels)(pixels, target).sum()) == pytest.approx(1, abs=1e-3)
+    assert float(explained().sum()) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [(8, 12), (7, 9)])
+@pytest.mark.parametrize(("kernel", "padding"), [(3, 1), (5, 2), (2, 0)])
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_relevance_goes_back_through_a_convolutions_transpose(
+    stride, groups, kernel, padding, size
+):
+    torch.manual_seed(0)
+    x, w = torch.rand(1, 4, *size, requires_grad=True), torch.rand(8, 4 // groups, kernel, kernel)
+    forward, back = _convolution(x, [stride] * 2, [padding] * 2, [1, 1], groups)
+    y = torch.rand_like(output := forward(x, w))
+    torch.testing.assert_close(back(y, w), torch.autograd.grad(output, x, y)[0])

@@ -91,6 +91,25 @@ def test_the_explanation_lies_on_the_spot(run):
     assert heat[34:50, 14:30].mean() > 3 * heat.mean()
 
 
+def test_an_explanation_can_start_from_a_level_of_the_trunk(run, cases, tmp_path):
+    recipe = recipe_with(maps={"explained_level": 0})
+    network = checkpoints.read_checkpoint(run / "checkpoint.pt", recipe)
+    folder = export_stage(loop.Fitted(network, tmp_path / "fit.pt"), None, "", cases[:2])
+    analysis = Analyzer(folder).analyze(encoded(fundus(900, spot=(0.35, 0.65))), explain=True)
+    heat = np.asarray(read_levels(analysis.explanation))
+    assert heat.shape == (16, 16)
+    assert heat[8:13, 3:8].mean() > 3 * heat.mean()
+
+
+def test_outlines_put_a_maps_peak_on_its_lesion_with_no_label(cases, tmp_path):
+    recipe = recipe_with(crops=False, outlines={"sources": 6}, schedule={"epochs": 6})
+    unlabelled = [replace(case, labels=case.labels * np.nan) for case in cases]
+    network = loop.fit(recipe, unlabelled, tmp_path).network
+    pixels = torch.tensor(np.asarray(fundus(900, spot=(0.35, 0.65), side=64))[None])
+    row, column = divmod(int(network(network.normaliser(pixels))[1][0, 1].argmax()), 8)
+    assert (row, column) == pytest.approx((4.7, 2.3), abs=1)
+
+
 def test_the_run_leaves_a_report_and_a_card(run):
     figures = json.loads((run / "report.json").read_text())
     assert figures["sources"]["all"]["findings"]["amd"]["auc_of_read"] > 0.95

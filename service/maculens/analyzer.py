@@ -198,7 +198,7 @@ def _read_frame(
 ) -> Slice:
     with stage("prepare"):
         tidied = tidied or recognise(picture)[1]
-        if tidied.refusal and tidied.refusal != photograph.PART_MISSING:
+        if tidied.refusal and not tidied.refusal.only_of_a_retina:
             return Slice(number, refused(tidied.refusal), picture)
         prepared = prepare(tidied, bundle.manifest.preprocessing)
     with stage("trunk"):
@@ -206,7 +206,9 @@ def _read_frame(
     with stage("head"):
         samples = bundle.sample(encoded, asked.passes or 0)
         verdict = judge(samples, bundle.manifest, asked, prepared.refusal)
-        return Slice(number, verdict, picture, prepared, samples.maps)
+        return Slice(
+            number, verdict, picture, prepared, samples.maps, encoded if asked.explain else {}
+        )
 
 
 def _identity(source: Source, size: Source | Picture, asked: Options) -> dict[str, Any]:

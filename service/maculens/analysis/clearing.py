@@ -38,7 +38,7 @@ def judge_patient(
         each for each in (i.referral for i in sorted(loose, key=_gravity)) if each.required
     ]
     sentences = [
-        f"{wording.EYES[side]}: {wording.lower(wording.briefly(answer.sentence))}"
+        f"{wording.EYES[side]}: {wording.lower(wording.briefly(answer))}"
         for side, answer in sorted(
             [*((None, each) for each in _leading(objections)), *parts],
             key=lambda part: ACTIONS.index(part[1].action),
@@ -46,7 +46,7 @@ def judge_patient(
     ]
     objections += [referral("retake", fault, ["incomplete"]) for fault in faults]
     answers = [*(answer for _, answer in parts), *objections]
-    return merged(answers, " ".join([*faults, *sentences]))
+    return merged(answers, [*faults, *sentences])
 
 
 def is_one_patient(headers: Sequence[Header]) -> bool:
@@ -93,16 +93,16 @@ def _eye(instances: Sequence[Instance], side: Laterality, expected: bool) -> Eye
     if not any(image.shows_macula for image in gradable) and not unread and (expected or images):
         answers.append(referral("retake", _lacking(instances, sent, images), ["incomplete"]))
     read = next((i.result for i in standing if i.result and i.result.diagnosis), None)
-    sentence = " ".join(each.sentence for each in _leading(answers))
+    said = [part for each in _leading(answers) for part in each.parts]
     if answers and not any(each.required for each in answers):
         sentence = max((each.sentence for each in answers), key=lambda s: "referral" in s)
-        sentence = sentence.replace(" in this image", "")
+        said = [sentence.replace(" in this image", "")]
     pictured = images or any(instances[n].note for n in sent)
     order = sorted(places, key=lambda n: not any(instances[n] is image for image in standing))
     return Eye(
         status="ok" if read else "ungradable" if pictured else "not_imaged",
         diagnosis=read and read.diagnosis,
-        referral=merged(answers, sentence) if answers else None,
+        referral=merged(answers, said) if answers else None,
         instances=[
             instances[n].sop_instance_uid for n in sent if instances[n].outcome != "skipped"
         ],

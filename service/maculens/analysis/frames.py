@@ -8,7 +8,6 @@ from maculens.analysis.results import Options, Referral
 from maculens.bundle.manifest import DISC_CENTRED, UNKNOWN_DISEASE, Check, Manifest
 from maculens.bundle.model import Samples
 from maculens.bundle.sampling import Scores, to_probabilities
-from maculens.imaging.photograph import PART_MISSING
 from maculens.imaging.source import Refusal
 
 PLAINLY_FOREIGN = 4  # logits over a limit: half of a real retina can lie a little over it
@@ -38,9 +37,8 @@ def judge(
 ) -> Verdict:
     """`plain_fault` is what was found before the model ran. Such a picture is never read."""
     if plain_fault:
-        # An odd outline is a reason to retake only what is a retina.
         far = raised_checks(samples.gate_scores - PLAINLY_FOREIGN, manifest)
-        foreign = [c for c in far if c.status == "unsupported" and plain_fault == PART_MISSING]
+        foreign = [c for c in far if c.status == "unsupported" and plain_fault.only_of_a_retina]
         return refused(_refusal(foreign[0]) if foreign else plain_fault)
     raised = raised_checks(samples.gate_scores, manifest)
     refusal = next((_refusal(check) for check in raised if check.status != "ok"), None)

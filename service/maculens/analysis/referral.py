@@ -101,7 +101,7 @@ def _pruned(
 
 def referral(
     action: Action,
-    sentence: str,
+    said: str | Sequence[str],
     reasons: Sequence[Reason] = (),
     priority: Priority | None = None,
     findings: Sequence[str] = (),
@@ -110,20 +110,20 @@ def referral(
         required=action != "none",
         action=action,
         title=wording.TITLES[action],
-        sentence=sentence,
+        sentence="",
         priority=priority or ("none" if action == "none" else "undetermined"),
         reasons=list(reasons),
         findings=list(findings),
-    )
+    ).say([said] if isinstance(said, str) else said)
 
 
-def merged(referrals: Sequence[Referral], sentence: str | None = None) -> Referral:
+def merged(referrals: Sequence[Referral], said: Sequence[str] = ()) -> Referral:
     """The most pressing action, with every reason. By default it says what each of them says."""
     pressing = sorted(referrals, key=lambda each: ACTIONS.index(each.action))
     required = [each for each in pressing if each.required] or pressing[:1]
     return referral(
         pressing[0].action,
-        sentence or " ".join(dict.fromkeys(each.sentence for each in required)),
+        said or [part for parts in dict.fromkeys(r.parts for r in required) for part in parts],
         [reason for reason in get_args(Reason) if any(reason in r.reasons for r in referrals)],
         max((each.priority for each in referrals), key=PRIORITIES.index),
         list(dict.fromkeys(name for each in referrals for name in each.findings)),

@@ -1,9 +1,10 @@
 """What a caller asks for and what comes back: the types behind the OpenAPI file."""
 
+from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from maculens.bundle.vocabulary import Priority
 from maculens.errors import RequestError
@@ -94,6 +95,17 @@ class Referral(BaseModel):
     priority: Priority
     reasons: list[Reason]
     findings: list[str] = Field(description="The findings whose `refer` flag is set.")
+    _parts: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """What `sentence` was put together from."""
+        return self._parts or (self.sentence,)
+
+    def say(self, parts: Iterable[str]) -> Self:
+        self._parts = tuple(parts)
+        self.sentence = " ".join(self._parts)
+        return self
 
 
 class SourceImage(BaseModel):

@@ -14,6 +14,7 @@ from maculens.analysis.decisions import Findings, diagnose
 from maculens.analysis.frames import Verdict, refer_unread, refused
 from maculens.analysis.referral import concerns_in, merged, refer, worth_saying
 from maculens.analysis.results import Finding, Frame
+from maculens.bundle.runtime import Tensors
 from maculens.bundle.sampling import Scores
 from maculens.bundle.vocabulary import NORMAL, Vocabulary
 from maculens.imaging.preparation import Prepared
@@ -37,6 +38,8 @@ class Slice:
     picture: Picture
     prepared: Prepared | None = None
     maps: dict[str, Scores] = field(default_factory=dict)
+    encoded: Tensors = field(default_factory=dict)
+    """Kept only for an explanation."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ class Volume:
         if first:
             confirmed = stands or first not in lone
             shown = diseased if confirmed and _is_sure(findings[first]) else deciding
-            answer.sentence += f" {wording.about_b_scans(shown, confirmed=confirmed)}"
+            answer.say([*answer.parts, wording.about_b_scans(shown, confirmed=confirmed)])
         passes = next(iter(evidence.values())).verdict.passes
         return Conclusion(Verdict(answer, None, findings, passes), evidence, deciding)
 

@@ -1,9 +1,8 @@
 """Every sentence that a clinician reads. The viewer, the PDF, DICOM and FHIR all take these."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from maculens.analysis.results import Action, Analysis, Finding, Grade, Scope
+from maculens.analysis.results import Action, Analysis, Finding, Grade, Referral, Scope
 from maculens.bundle.vocabulary import Vocabulary
 from maculens.imaging.header import Laterality
 
@@ -34,6 +33,10 @@ BOTH_EYES = "Its frames are of both eyes. Each frame's own eye is given with it.
 _UNASSESSED = {"ped": "pigment epithelial detachment", "others": "other lesions"}
 
 
+class Aside(str):
+    """A sentence that a patient's verdict leaves out."""
+
+
 def percent(probability: float) -> str:
     if not 0.005 <= probability <= 0.995:
         return "under 1%" if probability < 0.5 else "over 99%"
@@ -62,7 +65,7 @@ def about_findings(
     unsure: Sequence[str],
     findings: Mapping[str, Finding],
     vocabulary: Vocabulary,
-) -> str:
+) -> list[str]:
     """The first of `sure`, or else of `unsure`, is what set the action."""
 
     def described(names: Iterable[str]) -> list[str]:
@@ -72,20 +75,21 @@ def about_findings(
             totals[words] = totals.get(words, 0) + findings[name].probability
         return [f"{words} (probability {percent(p)})" for words, p in totals.items()]
 
-    found, doubted = described(sure), described(unsure)
-    sentences = found[:1]
+    sentences = []
+    if found := described(sure):
+        sentences.append(f"{found[0]}.")
     if found[1:]:
-        sentences.append(f"Also found: {'; '.join(map(lower, found[1:]))}")
-    if doubted:
-        sentences.append(possible(doubted[0]))
+        sentences.append(Aside(f"Also found: {'; '.join(map(lower, found[1:]))}."))
+    if doubted := described(unsure):
+        sentences.append(f"{possible(doubted[0])}.")
     if doubted[1:]:
-        sentences.append(f"Also possible: {'; '.join(map(lower, doubted[1:]))}")
-    return " ".join(f"{sentence}." for sentence in sentences)
+        sentences.append(Aside(f"Also possible: {'; '.join(map(lower, doubted[1:]))}."))
+    return sentences
 
 
-def briefly(sentences: str) -> str:
+def briefly(answer: Referral) -> str:
     """For a patient's verdict: what set an eye's action, and its first doubt."""
-    return re.sub(r" Also (found|possible): .*?%\)\.", "", sentences)
+    return " ".join(part for part in answer.parts if not isinstance(part, Aside))
 
 
 def about_nothing(findings: Mapping[str, Finding], vocabulary: Vocabulary) -> str:

@@ -71,8 +71,8 @@ class Source(Record):
 
 
 class Manifest(Record):
-    format: Literal[1, 2]
-    """Format 2 adds only fields whose defaults are what format 1 meant."""
+    format: Literal[1, 2, 3]
+    """2 adds fields whose defaults are what 1 meant. In 3, an explanation may read the trunk."""
     name: Name
     version: str
     modality: Modality

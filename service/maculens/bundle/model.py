@@ -16,7 +16,6 @@ from maculens.bundle.runtime import Runtime, Session, Tensors
 from maculens.bundle.sampling import Scores, dropout_masks, sigmoid
 from maculens.errors import BundleError, DeviceError, describe
 from maculens.imaging.preparation import Prepared
-from maculens.imaging.source import Pixels
 
 MANIFEST = "manifest.json"
 
@@ -66,7 +65,7 @@ class Bundle:
             *range(0, sampling.passes, sampling.chunk),
             *range(sampling.passes, total, sampling.chunk),
         ]
-        logits, maps = [], np.zeros(1)
+        logits, maps = [], np.zeros(1, np.float32)
         for start, end in zip(starts, [*starts[1:], total], strict=True):
             usual = start == 0 and end == sampling.passes
             masks = self._usual_masks if usual else dropout_masks(sampling, start, end - start)
@@ -85,13 +84,13 @@ class Bundle:
         logits: Scores = self._run_head(encoded | masks)["logits"][0]
         return logits
 
-    def relevance(self, pixels: Pixels, label: str) -> Scores:
-        """Each input pixel's share in raising that class."""
+    def relevance(self, encoded: Tensors, label: str) -> Scores:
+        """The share of each part of the input in raising that class."""
         target = np.array(
             [[name == label for name in self.manifest.vocabulary.classes]], np.float32
         )
         with self._explaining:  # one at a time: it uses every core, and keeps every activation
-            heat = self._relevance.run({"pixels": pixels[None], "target": target})["relevance"]
+            heat = self._relevance.run(encoded | {"target": target})["relevance"]
         return _finite(heat)
 
     @cached_property

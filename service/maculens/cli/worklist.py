@@ -106,7 +106,7 @@ def write_worklist(
     for study, _ in done:  # a camera and a scanner may each open a study for one visit
         first = gravest.setdefault((study.patient.id or "").casefold(), study.referral)
         if study.patient.id and first.action != study.referral.action:
-            study.referral.sentence += f" {wording.about_other_study(first.title)}"
+            study.referral.say([*study.referral.parts, wording.about_other_study(first.title)])
     text = "".join(map(csv_row, [COLUMNS, *(_cells(*each) for each in done)]))
     if out:
         with drafting(out) as draft:

@@ -56,18 +56,21 @@ def render_map(
     colour: Colour = CYAN,
 ) -> ActivationMap:
     levels = (cells * 255).round().astype(np.uint8)
-    row, column = np.unravel_index(cells.argmax(), cells.shape)
-    left, top, right, bottom = box
-    peak = (
-        int(left + (column + 0.5) * (right - left) / cells.shape[1]),
-        int(top + (row + 0.5) * (bottom - top) / cells.shape[0]),
-    )
     return ActivationMap(
         png=base64.b64encode(imagecodecs.png_encode(levels, 1)).decode(),
         box=box,
         frame=frame,
-        peak=peak if present else None,
+        peak=_peak(cells, box) if present else None,
         overlay=encode_jpeg(canvas.draw(Image.fromarray(levels), box, colour)) if canvas else None,
+    )
+
+
+def _peak(cells: Scores, box: Box) -> tuple[int, int]:
+    row, column = divmod(int(cells.argmax()), cells.shape[1])
+    left, top, right, bottom = box
+    return (
+        int(left + (column + 0.5) * (right - left) / cells.shape[1]),
+        int(top + (row + 0.5) * (bottom - top) / cells.shape[0]),
     )
 
 

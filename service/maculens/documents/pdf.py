@@ -1,7 +1,6 @@
 """The patient's report. Its first page stands alone, and prints in black and white."""
 
 import io
-import re
 import threading
 from functools import cache
 from importlib import resources
@@ -104,7 +103,7 @@ def _first_page(visit: Visit, replaces: bool) -> list[Flowable]:
     }
     # The frame's weight repeats the urgency, for a page that has no colour.
     weight = {"urgent": 6, "refer": 3, "none": 0.5}.get(action, 1.5)
-    reasons = re.split(f" (?=(?:{'|'.join(wording.EYES.values())}): )", study.referral.sentence)
+    reasons = study.referral.parts
     verdict = Table(
         [[[_text(study.referral.title, "action"), *(_text(line, "reason") for line in reasons)]]],
         [WIDTH],

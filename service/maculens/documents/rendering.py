@@ -31,8 +31,7 @@ def add_maps(
         return None
     label = leading_class(findings, bundle.manifest.vocabulary)
     piece = evidence[label]
-    assert piece.prepared
-    relevance = bundle.relevance(piece.prepared.pixels, label).clip(min=0)
+    relevance = bundle.relevance(piece.encoded, label).clip(min=0)
     # Saturating the top keeps a few hot pixels from leaving the rest invisible.
-    levels = (relevance / (np.quantile(relevance[::2, ::2], 0.998) or 1)).clip(max=1)
+    levels = (relevance / (np.quantile(relevance, 0.998) or 1)).clip(max=1)
     return Explanation(**dict(drawn(levels, piece, False, MAGENTA)), label=label)

@@ -25,6 +25,7 @@ PART_MISSING = Refusal(
     "ungradable",
     "Much of the field is black or cut off, and disease could hide there. "
     "Realign and retake it, or send the whole photograph.",
+    only_of_a_retina=True,
 )
 BLACK = 8  # a surround up to this level needs no change
 SKETCH = 128  # the long side at which shapes are judged

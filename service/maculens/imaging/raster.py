@@ -2,7 +2,6 @@
 
 import io
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 
 import imagecodecs
@@ -66,9 +65,6 @@ def _png(data: bytes) -> tuple[tuple[int, int], Callable[[], Picture]]:
         length, kind = struct.unpack_from(">I4s", data, at) if at + 8 <= len(data) else (0, b"IEND")
         if kind == b"IEND":
             break
-        # imagecodecs 2026.3 keeps the memory of each picture that it fails to decode.
-        if kind == b"IDAT" and not _is_whole(memoryview(data)[at + 4 : at + 12 + length]):
-            raise EOFError
         if kind == b"acTL" and struct.unpack_from(">I", data, at + 8)[0] > 1:
             raise DamagedImage(_ANIMATION)
         if kind == b"eXIf":
@@ -80,14 +76,18 @@ def _png(data: bytes) -> tuple[tuple[int, int], Callable[[], Picture]]:
         raise ValueError
     if at <= len(data) < at + len(_PNG_END):  # the pixels may be whole without it
         data = data[:at] + _PNG_END
-    width, height = struct.unpack_from(">II", data, 16)
-    return (width, height), lambda: picture_of(
-        upright(opaque(imagecodecs.png_decode(data)), orientation)
-    )
+    width, height, bits = struct.unpack_from(">IIB", data, 16)
 
+    def decode() -> Picture:
+        room = np.empty(width * height * (8 if bits == 16 else 4), np.uint8)
+        try:
+            samples = imagecodecs.png_decode(data, out=room.data)  # type: ignore[arg-type]
+        except Exception:
+            room.resize(0, refcheck=False)  # imagecodecs 2026.3 never lets go of it after a failure
+            raise
+        return picture_of(upright(opaque(samples), orientation))
 
-def _is_whole(chunk: memoryview) -> bool:
-    return zlib.crc32(chunk[:-4]).to_bytes(4) == chunk[-4:]
+    return (width, height), decode
 
 
 def _other(data: bytes, format: str) -> tuple[tuple[int, int], Callable[[], Picture]]:

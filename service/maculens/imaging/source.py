@@ -26,6 +26,8 @@ class Refusal:
     detail: str
     refer: bool = False
     """A retake would not help."""
+    only_of_a_retina: bool = False
+    """It gives way if the gate finds that the picture is of something else."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,10 +41,11 @@ function refresh() {
   const first = order.find((visit) => visit.files.some((file) => fresh.includes(file)));
   const next = first ?? (visits.includes(current) ? current : order[0]);
   if (next !== current || stale.has(current)) show(next);
+  const remark = aboutOthers(visits);
   order.forEach((visit, place) => {
     if (!rows.has(visit)) rows.set(visit, html("li", {}, html("button", { click: () => choose(visit) })));
     const [row, referral] = [rows.get(visit), referralOf(visit)];
-    const words = [signed(referral), nameOf(visit), aboutOthers(visit, visits)];
+    const words = [signed(referral), nameOf(visit), remark(visit)];
     if (row.firstChild.textContent !== words.join("")) row.firstChild.replaceChildren(...["strong", "span", "em"].map((tag, n) => html(tag, {}, words[n])));
     row.firstChild.className = referral.action;
     row.firstChild.setAttribute("aria-current", visit === current);
@@ -88,7 +89,7 @@ function show(visit) {
   $("verdict").replaceChildren(
     html("p", { class: "who" }, nameOf(visit)),
     ...verdict("h2", referral),
-    html("strong", {}, aboutOthers(visit, visits)),
+    html("strong", {}, aboutOthers(visits)(visit)),
     ...remarks.map((remark) => html("p", { class: "quiet" }, remark)),
   );
   const pick = (side) => {

@@ -23,14 +23,14 @@ export const saveReport = (visit, accept, suffix) =>
 export const saveJson = (visit) => save(new Blob([JSON.stringify(visit.study, null, 1)]), `${stem(visit)}.json`);
 
 /** A row speaks for a patient, as the PDF does, so a lone image clears nobody here. */
-function cells(visit, _, visits) {
+function cells(visit, remark) {
   const { study } = visit;
   const { action, sentence } = study?.referral ?? referralOf(visit);
   const known = study ?? visit.files[0].tags;
   const eyes = ["R", "L"].map((side) => study?.eyes[side].referral);
   return [
     visit.patient || known?.patient?.id, known?.patient?.name, known?.date, known?.accession_number,
-    action, `${sentence} ${aboutOthers(visit, visits)}`.trim(),
+    action, `${sentence} ${remark(visit)}`.trim(),
     ...eyes.map((eye) => eye?.action), ...eyes.map((eye) => eye?.sentence),
     study && [...study.unread, ...study.not_assessed].join(" "),
     visit.files.map(({ name }) => name).join("; "),
@@ -40,6 +40,7 @@ function cells(visit, _, visits) {
 export function saveList(visits) {
   // A spreadsheet would run a cell that begins as a formula does. Excel needs the byte order mark.
   const quoted = (cell) => `"${(cell ?? "").replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"`;
-  const rows = [COLUMNS, ...visits.map(cells)].map((row) => `${row.map(quoted).join()}\r\n`);
+  const remark = aboutOthers(visits);
+  const rows = [COLUMNS, ...visits.map((visit) => cells(visit, remark))].map((row) => `${row.map(quoted).join()}\r\n`);
   save(new Blob(["\ufeff", ...rows], { type: "text/csv" }), "worklist.csv");
 }

@@ -34,11 +34,18 @@ export function nameOf({ study, patient, files }) {
 
 const idOf = ({ study, patient }) => (patient || study?.patient.id)?.toLowerCase();
 
-/** A camera and a scanner may each open a study for one visit. */
-export function aboutOthers(visit, visits) {
-  const graver = visits.filter((other) => idOf(visit) && idOf(other) === idOf(visit))
-    .map(referralOf).filter((referral) => rankOf(referral) < rankOf(referralOf(visit)));
-  return graver.length > 0 ? `Another entry for this patient says: ${graver.sort((a, b) => rankOf(a) - rankOf(b))[0].title.toLowerCase()}.` : "";
+/** A camera and a scanner may each open a study for one visit. Returns what to add to each. */
+export function aboutOthers(visits) {
+  const gravest = new Map();
+  const graver = (referral, than) => rankOf(referral) < rankOf(than);
+  for (const visit of visits.filter(idOf)) {
+    const [own, known] = [referralOf(visit), gravest.get(idOf(visit))];
+    if (!known || graver(own, known)) gravest.set(idOf(visit), own);
+  }
+  return (visit) => {
+    const other = gravest.get(idOf(visit));
+    return other && graver(other, referralOf(visit)) ? `Another entry for this patient says: ${other.title.toLowerCase()}.` : "";
+  };
 }
 
 export const verdict = (heading, referral, prefix = "") => [

@@ -1,6 +1,7 @@
-"""Drawn diseases on healthy B-scans, from which the class `other` is learned.
+"""Healthy B-scans, redrawn as what the label tables lack.
 
-No label table has every disease. Without these, an unknown one would get the nearest name.
+No table has every disease, and without drawn ones an unknown disease would get the nearest name.
+Most tables' healthy scans cross the fovea, and without others its absence would look like disease.
 """
 
 from typing import Any
@@ -14,16 +15,39 @@ from maculens.imaging.source import Pixels
 Line = Any  # a row for each column
 
 
+def beside_fovea(pixels: Pixels, rng: Generator) -> Pixels:
+    """One side of the scan, levelled and mirrored to fill the width, and crossed by vessels."""
+    image: Any = pixels[..., 0].astype(np.float32)
+    if (found := _surfaces(image)) is None:
+        return pixels
+    height, width = image.shape
+    x, rows = np.arange(width), np.arange(height)[:, None]
+    side = int(width * rng.uniform(0.28, 0.4))
+    along = rng.uniform(0, 2 * side) + x * rng.uniform(0.55, 1)
+    columns = 8 + np.abs(along % (2 * side) - side)
+    columns = columns if rng.random() < 0.5 else width - 1 - columns
+    # Mirroring a slope would leave a kink in the pigment epithelium, as a disease does.
+    slope = np.polyval(np.polyfit(x, found[1], 3), columns)
+    slope -= slope.mean()
+    across, down = (part.astype(np.float32) for part in np.broadcast_arrays(columns, rows + slope))
+    image = cv2.remap(image, across, down, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+    top, floor = (np.interp(columns, x, line) - slope for line in found)
+    count = rng.integers(7)
+    offsets = (x[:, None] - rng.uniform(0, width, count)) / rng.uniform(1, 5, count)
+    vessels = (np.exp(-(offsets**2)) * rng.uniform(0.4, 1, count)).max(1, initial=0)
+    depth = (rows - top) / (floor - top)
+    image *= 1 - 0.8 * vessels * np.minimum(5 * depth - 1.2, 2.5 - depth).clip(0, 1)
+    image = _moved(image, top, floor, top - _smooth(vessels, 2) * rng.uniform(0, 7))
+    return np.asarray(image.clip(0, 255), np.uint8)[..., None]
+
+
 def with_anomaly(pixels: Pixels, rng: Generator) -> Pixels | None:
     """None if the retina's surfaces cannot be found."""
     image: Any = pixels[..., 0].astype(np.float32)
-    top, floor = _surfaces(image)
-    thickness = floor - top
-    if (
-        not 14 < np.median(thickness) < 0.4 * len(image)
-        or np.abs(np.diff(top[20:-20])).max(initial=0) > 6
-    ):
+    if (found := _surfaces(image)) is None:
         return None
+    top, floor = found
+    thickness = floor - top
     x = np.linspace(-1, 1, len(top))
     bump = np.exp(-(((x - rng.uniform(-0.35, 0.35)) / rng.uniform(0.15, 0.6)) ** 2))
     kind = rng.choice(5, p=[0.5, 0.15, 0.13, 0.12, 0.1])
@@ -59,8 +83,8 @@ def _smooth(line: Line, reach: float) -> Line:
     return cv2.GaussianBlur(line[None].astype(np.float32), (0, 0), reach)[0]
 
 
-def _surfaces(image: Any) -> tuple[Line, Line]:
-    """The inner surface, and the pigment epithelium, which is the lowest bright layer."""
+def _surfaces(image: Any) -> tuple[Line, Line] | None:
+    """The inner surface and the pigment epithelium, the lowest bright layer, if they are plain."""
     smooth = cv2.GaussianBlur(image, (0, 0), 4, sigmaY=1.5)
     highest = smooth.max(0)
     top = (smooth > 0.4 * highest).argmax(0)
@@ -73,7 +97,9 @@ def _surfaces(image: Any) -> tuple[Line, Line]:
         return _smooth(np.median(windows, axis=1), 2)
 
     inner = steady(top, 6)
-    return inner, np.maximum(steady(floor, 30), inner + 4)
+    outer = np.maximum(steady(floor, 30), inner + 4)
+    even = np.abs(np.diff(inner[20:-20])).max(initial=0) <= 6
+    return (inner, outer) if even and 14 < np.median(outer - inner) < 0.4 * len(image) else None
 
 
 def _moved(image: Any, top: Line, floor: Line, surface: Line) -> Any:

@@ -28,7 +28,9 @@ def augment(
         return bool(rng.random() < settings.effects.get(name, 0))
 
     image: Array = _replace_symbol(pixels, rng) if sometimes("symbol") else pixels
-    move = _random_move(pixels.shape[:2], settings, rng, bend=sometimes("bend"))
+    # A scanner with less depth, or an export that is cropped, shows a taller retina.
+    row = _brightest_row(pixels) if "closer" in settings.effects and sometimes("closer") else None
+    move = _random_move(pixels.shape[:2], settings, rng, row, bend=sometimes("bend"))
     image = move(image)
     for name, effect in _EFFECTS.items():
         if sometimes(name):
@@ -40,7 +42,7 @@ def augment(
 
 
 def _random_move(
-    shape: tuple[int, ...], settings: Augmentation, rng: Generator, *, bend: bool
+    shape: tuple[int, ...], settings: Augmentation, rng: Generator, row: float | None, *, bend: bool
 ) -> Callable[[Array], Array]:
     def around_zero(reach: float) -> float:
         return rng.uniform(-reach, reach)
@@ -48,11 +50,13 @@ def _random_move(
     size = np.array(shape[::-1])
     zoom, angle = around_zero(settings.zoom), math.radians(around_zero(settings.rotation))
     flips = rng.choice([-1, 1], 2) ** np.array([1, settings.vertical_flip])
-    scaling = np.diag(flips * np.exp([zoom, zoom + around_zero(settings.stretch)]))
+    stretch = around_zero(settings.stretch) if row is None else -rng.uniform(0.25, 0.7)
+    scaling = np.diag(flips * np.exp([zoom, zoom + stretch]))
     turning = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
     linear = turning @ [[1, around_zero(settings.shear)], [0, 1]] @ scaling
     centre = (size - 1) / 2
-    offset = centre - linear @ centre + size * rng.uniform(-settings.shift, settings.shift, 2)
+    middle = centre if row is None else np.array([centre[0], row])
+    offset = middle - linear @ centre + size * rng.uniform(-settings.shift, settings.shift, 2)
     source = np.column_stack([linear, offset])  # where each pixel comes from
     if not bend:
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -62,6 +66,10 @@ def _random_move(
     y = y + around_zero(0.3) * centre[1] * ((x / centre[0] - 1) ** 2 - 0.4)
     across, down = ((a * x + b * y + c).astype(np.float32) for a, b, c in source)
     return lambda image: cv2.remap(image, across, down, cv2.INTER_LINEAR)
+
+
+def _brightest_row(pixels: Pixels) -> float:
+    return float(np.median(cv2.blur(pixels[:, ::4], (5, 41)).argmax(0)))
 
 
 def _replace_symbol(pixels: Pixels, rng: Generator) -> Pixels:
@@ -90,6 +98,29 @@ def _shading(image: Array, rng: Generator) -> Array:
     field = (255 - 255 * rng.uniform(0.1, 0.5) * rng.random((4, 4))).astype(np.uint8)
     light = cv2.resize(field, image.shape[1::-1], interpolation=cv2.INTER_CUBIC)
     return cv2.multiply(image, cv2.merge([light] * image.shape[2]), scale=1 / 255)
+
+
+def _glare(image: Array, rng: Generator) -> Array:
+    """Stray light through a small pupil: a veil, a bright rim, and the lens's reflections."""
+    x, y = np.ogrid[-1:1:128j, -1:1:128j]
+
+    def distance(reach: float) -> Array:
+        across, down = rng.uniform(-reach, reach, 2)
+        return np.hypot(x - across, (y - down) * rng.uniform(0.85, 1.2))
+
+    cover = rng.uniform(0.1, 0.6) * np.exp(-((distance(1) / rng.uniform(0.3, 1.2)) ** 2))
+    if rng.random() < 0.5:
+        rim = (distance(0.3) - rng.uniform(0.8, 1)) / rng.uniform(0.08, 0.4)
+        cover += rng.uniform(0.3, 0.9) * rim.clip(0, 1)
+    light = cover[..., None] * rng.uniform([190, 150, 120], 255)
+    for _ in range(rng.choice(4, p=[0.5, 0.2, 0.2, 0.1])):
+        spot = np.exp(-((distance(0.35) / rng.uniform(0.035, 0.1)) ** rng.uniform(2, 6)))
+        light += spot[..., None] * rng.uniform(30, 130)  # white: a yellow one could be a lesion
+    colours = light[..., : image.shape[2]].clip(0, 255).astype(np.uint8)
+    veil = cv2.resize(colours, image.shape[1::-1])
+    # Light adds less to what is bright already, and nothing outside the aperture.
+    added = cv2.multiply(veil, cv2.bitwise_not(image), scale=1 / 255)
+    return cv2.add(image, cv2.copyTo(added, (image[..., 0] > 12).view(np.uint8)))
 
 
 def _curve(image: Array, gain: Array, gamma: Array) -> Array:
@@ -130,6 +161,18 @@ def _noise(image: Array, rng: Generator) -> Array:
     return cv2.add(image, cv2.merge([grain] * image.shape[2]), dtype=cv2.CV_8U)
 
 
+def _speckle(image: Array, rng: Generator) -> Array:
+    """A scan of few frames, with its noise floor left in: coarse grain, strongest in the dark."""
+    shape = (np.array(image.shape[:2]) / rng.uniform(1, 2.2, 2)).astype(int)
+    grain = cv2.resize(rng.standard_normal(shape, np.float32), image.shape[1::-1])[..., None]
+    floor, strength = rng.uniform(0, 25), rng.uniform(8, 32)
+    return (
+        (image + (floor + strength * grain) * (1 - image / np.float32(340)))
+        .clip(0, 255)
+        .astype(np.uint8)
+    )
+
+
 def _aperture(image: Array, rng: Generator) -> Array:
     """A narrower field of view, cut at the top and bottom as many sensors cut it."""
     height, width = image.shape[:2]
@@ -153,9 +196,11 @@ _EFFECTS: dict[Effect, Callable[[Array, Generator], Array]] = {
     "colour": _colour,
     "denoise": _denoise,
     "shading": _shading,
+    "glare": _glare,
     "tone": _tone,
     "tint": _tint,
     "noise": _noise,
+    "speckle": _speckle,
     "palette": _palette,
     "aperture": _aperture,
     "resolution": lambda image, rng: _resaved(image, rng.uniform(0.55, 1.1), rng),

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from maculens.bundle.vocabulary import NORMAL
 from maculens.datasets.cases import Case, patient_weights
 from maculens.imaging.source import Pixels
-from maculens_training.data.anomalies import with_anomaly
+from maculens_training.data.anomalies import beside_fovea, with_anomaly
 from maculens_training.data.augmentation import augment
 from maculens_training.data.crops import Masks, transplant
 from maculens_training.recipes.schema import Recipe
@@ -72,7 +72,8 @@ class Batches(Dataset[Batch]):
         drawn = list(enumerate(self._draw(step), 1))[self.rank :: self.ranks]
         examples = [self._example(i, np.random.default_rng([seed, step, 1, n])) for n, i in drawn]
         rng = np.random.default_rng([seed, step, 2, self.rank])
-        count = self.recipe.crops.sources if self.recipe.crops and self.masked else 0
+        asked = [each.sources for each in (self.recipe.crops, self.recipe.outlines) if each]
+        count = max(asked, default=0) if self.masked else 0
         sources = [self._crop_source(rng) for _ in range(count)]
         parts = (*zip(*examples, strict=True), *([each[i] for each in sources] for i in range(3)))
         return Batch(*(torch.from_numpy(np.array(part)) for part in parts))
@@ -108,9 +109,9 @@ class Batches(Dataset[Batch]):
                 is_class = np.arange(len(labels)) < len(self.recipe.vocabulary.classes)
                 labels[given] = np.where(is_class, 1, np.nan)[given]
                 labels[[self.names.index(name) for name in copied]] = 1
-        healthy = (
-            self.recipe.anomalies and NORMAL in self.names and labels[self.names.index(NORMAL)] == 1
-        )
+        healthy = NORMAL in self.names and labels[self.names.index(NORMAL)] == 1
+        if healthy and rng.random() < self.recipe.beside_fovea:
+            pixels = beside_fovea(pixels, rng)
         if (
             healthy
             and rng.random() < self.recipe.anomalies

@@ -63,7 +63,8 @@ def _blank(network: Network) -> Tensor:
 
 
 def trunk_graph(network: Network) -> bytes:
-    return to_onnx(Encoder(network).eval(), {"pixels": _blank(network)}, ["features", "summary"])
+    encoder = Encoder(network).eval()
+    return to_onnx(encoder, {"pixels": _blank(network)}, encoder.outputs)
 
 
 def export_graphs(
@@ -74,7 +75,7 @@ def export_graphs(
     steps = recipe.preprocessing
     pixels = _blank(network)
     with torch.no_grad():
-        features, summary = Encoder(network)(pixels)
+        features, summary, *level = Encoder(network)(pixels)
     masks = {layer.input: torch.ones(2, *layer.shape) for layer in sampling.dropout}
     outputs = ["logits", "maps"] if network.head.mapped else ["logits"]
     graphs: dict[Graph, bytes] = {
@@ -85,12 +86,12 @@ def export_graphs(
         graphs["gate.onnx"] = to_onnx(
             gate, {"summary": summary, "fineness": torch.ones(1, 1)}, ["scores"]
         )
-    if explain and (relevance := _relevance_graph(network, pixels, len(recipe.vocabulary.classes))):
+    if explain and (relevance := _relevance_graph(network, pixels, *level)):
         graphs["relevance.onnx"] = relevance
     for name, graph in graphs.items():
         (folder / name).write_bytes(graph)
     return Manifest(
-        format=2,
+        format=3,
         name=recipe.name,
         version=recipe.version,
         modality=recipe.modality,
@@ -106,12 +107,13 @@ def export_graphs(
     )
 
 
-def _relevance_graph(network: Network, pixels: Tensor, classes: int) -> bytes | None:
-    inputs = {"pixels": pixels, "target": torch.eye(classes)[:1]}
+def _relevance_graph(network: Network, pixels: Tensor, level: Tensor | None = None) -> bytes | None:
+    inputs = {"pixels": pixels} if level is None else {"level": level}
+    inputs["target"] = torch.eye(len(network.recipe.vocabulary.classes))[:1]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         relevance = Relevance(network, pixels)
         try:
-            relevance(**inputs)
+            relevance(*inputs.values())
         except UnknownLayer as layer:
             rich.print(f"The bundle will not explain its answers: no relevance rule for {layer}.")
             return None
@@ -145,7 +147,7 @@ def check_agreement(
     masks = [torch.from_numpy(mask) for mask in dropout_masks(sampling, 0, count).values()]
     differences = []
     for prepared in images:
-        features, summary = Encoder(network)(torch.tensor(prepared.pixels[None]))
+        features, summary, *_ = Encoder(network)(torch.tensor(prepared.pixels[None]))
         served = bundle.sample(bundle.encode(prepared))
         outputs = sigmoid(served.logits[:count]), np.array([*served.maps.values()])
         pairs = list(zip(_SampledHead(network)(features, *masks), outputs, strict=False))

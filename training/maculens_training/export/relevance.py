@@ -23,7 +23,7 @@ _UNCHANGED = {
     *("relu", "gelu", "silu", "hardswish", "hardtanh", "dropout", "clone", "contiguous", "getitem"),
     *("layer_norm", "batch_norm", "_native_batch_norm_legit_no_training"),
 }
-Linear = Callable[[Tensor, Tensor], Tensor]
+Linear = Callable[..., Tensor]
 
 
 class UnknownLayer(Exception):
@@ -33,9 +33,13 @@ class UnknownLayer(Exception):
 class Decomposition:
     """One forward pass through a traced module, kept so that relevance can flow back."""
 
-    def __init__(self, traced: fx.GraphModule, image: Tensor, bounds: tuple[float, float]) -> None:
+    def __init__(
+        self, traced: fx.GraphModule, image: Tensor, bounds: tuple[float, float] | None
+    ) -> None:
+        """`bounds` are those of a picture. The features of a later layer have none."""
         interpreter = fx.Interpreter(traced, garbage_collect_values=False)
-        self.output: Tensor = interpreter.run(image)
+        interpreter.run(image, enable_io_processing=False)
+        self.output: Tensor = interpreter.env[traced.graph.output_node().all_input_nodes[0]]
         self._values, self._bounds = interpreter.env, bounds
         self._nodes = list(traced.graph.nodes)
         self._from_image = {node for node in self._nodes if node.op == "placeholder"}
@@ -93,14 +97,15 @@ class Decomposition:
         self, node: fx.Node, x: Tensor, w: Tensor, relevance: Tensor, forward: Linear, back: Linear
     ) -> Tensor:
         source = node.all_input_nodes[0]
-        if source.op == "placeholder":
+        if source.op == "placeholder" and self._bounds:
             low, high = self._bounds
             terms = [(x - low, w.clamp(min=0)), (x - high, w.clamp(max=0))]
         elif _rectified(source):
             terms = [(x, w.clamp(min=0))]
         else:
             terms = [(x.abs(), w.abs())]
-        scaled = relevance / _total([forward(*term) for term in terms]).clamp(min=EPSILON)
+        floor = torch.full((len(w),), EPSILON)  # as a bias, it costs no pass over the activations
+        scaled = relevance / _total([forward(*term, floor) for term in terms])
         return _total([inputs * back(scaled, weights) for inputs, weights in terms])
 
 
@@ -123,14 +128,20 @@ def _convolution(
 ) -> tuple[Linear, Linear]:
     """A convolution of `x`, and its transpose."""
 
-    def forward(inputs: Tensor, w: Tensor) -> Tensor:
-        return F.conv2d(inputs, w, None, stride, padding, dilation, groups)
+    def forward(inputs: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.conv2d(inputs, w, bias, stride, padding, dilation, groups)
 
     def back(y: Tensor, w: Tensor) -> Tensor:
-        if y.shape[2:] == x.shape[2:]:  # onnxruntime's Conv is several times faster
-            turned = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
-            return forward(y, turned)
         reach = [d * (k - 1) + 1 for d, k in zip(dilation, w.shape[2:], strict=True)]
+        centred = reach == [2 * each + 1 for each in padding]
+        if centred and groups > 1 and y.shape[2:] != x.shape[2:]:
+            rows, columns = (torch.arange(x.shape[2 + i]) % stride[i] == 0 for i in range(2))
+            places = (rows[:, None] & columns).float()
+            spread = F.interpolate(y, scale_factor=tuple(map(float, stride)))
+            y = spread[..., : x.shape[2], : x.shape[3]] * places
+        if centred and y.shape[2:] == x.shape[2:]:  # onnxruntime's Conv is several times faster
+            turned = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+            return F.conv2d(y, turned, None, 1, padding, dilation, groups)
         rest = [(x.shape[2 + i] + 2 * padding[i] - reach[i]) % stride[i] for i in range(2)]
         return F.conv_transpose2d(y, w, None, stride, padding, rest, groups, dilation)
 
@@ -143,6 +154,18 @@ def trace(module: nn.Module, image: Tensor) -> fx.GraphModule:
     return traced
 
 
+def _from_level(traced: fx.GraphModule) -> fx.GraphModule:
+    """Of a module that gives an output and a level, the part that starts from the level."""
+    graph = traced.graph
+    (image,), end = graph.find_nodes(op="placeholder"), graph.output_node()
+    output, level = end.all_input_nodes
+    level.replace_all_uses_with(image)
+    end.args = ((output,),)
+    graph.set_codegen(fx.graph.CodeGen())
+    graph.eliminate_dead_code()
+    return traced
+
+
 class _Layers(nn.Module):
     """As far as the layer rules go: to a dense head's logits, or to a map head's features."""
 
@@ -150,22 +173,32 @@ class _Layers(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, image: Tensor) -> Tensor:
-        features, head = self.network.encode(image)[0], self.network.head
-        output: Tensor = head(features)[0] if isinstance(head, DenseHead) else features
-        return output
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        (features, levels), head = self.network.encode(image), self.network.head
+        output = head(features)[0] if isinstance(head, DenseHead) else features
+        level = self.network.recipe.maps.explained_level
+        return (output,) if level is None else (output, levels[level])
 
 
 class Relevance(nn.Module):
-    """What `relevance.onnx` holds: pixels and a one-hot class, to a heat map that sums to 1."""
+    """What `relevance.onnx` holds: a one-hot class, to a heat map that sums to 1.
+
+    It starts from the pixels, or from the level of the trunk that the recipe names.
+    """
 
     def __init__(self, network: Network, pixels: Tensor) -> None:
         super().__init__()
-        self.normaliser, self.head = network.normaliser, network.head
+        self.head, self.normaliser = network.head, network.normaliser
         self.traced = trace(_Layers(network), self.normaliser(pixels))
+        self.from_pixels = network.recipe.maps.explained_level is None
+        if not self.from_pixels:
+            self.traced = _from_level(self.traced)
 
-    def forward(self, pixels: Tensor, target: Tensor) -> Tensor:
-        layers = Decomposition(self.traced, self.normaliser(pixels), self.normaliser.bounds)
+    def forward(self, start: Tensor, target: Tensor) -> Tensor:
+        if self.from_pixels:
+            layers = Decomposition(self.traced, self.normaliser(start), self.normaliser.bounds)
+        else:
+            layers = Decomposition(self.traced, start, None)
         return layers.to_input(self._at_output(layers.output, target)).sum((0, 1))
 
     def _at_output(self, features: Tensor, target: Tensor) -> Tensor:

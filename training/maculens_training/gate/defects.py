@@ -72,6 +72,8 @@ def _washed_out(image: Image.Image, rng: Generator) -> Image.Image:
 
 def _hidden(image: Image.Image, rng: Generator) -> Image.Image:
     """A shadow, an eyelid or glare over the macula and much else."""
+    if rng.random() < 0.5:
+        return _without_macula(image, rng)
     y, x = np.mgrid[-1:1:64j, -1:1:64j]
     angle, reach = rng.uniform(0, 2 * np.pi), rng.uniform(0, 1.5)
     radius = reach + rng.uniform(0.25, 0.6) + 0.35 * (reach < 0.5)
@@ -84,6 +86,20 @@ def _hidden(image: Image.Image, rng: Generator) -> Image.Image:
     )
     cover = Image.fromarray(opacity).resize(image.size, Image.Resampling.BILINEAR)
     return circular(_veil(image, cover, tuple(colour.astype(int))))
+
+
+def _without_macula(image: Image.Image, rng: Generator) -> Image.Image:
+    """A small pupil shades the middle, or a haze wipes its detail, while the rim stays sharp."""
+    y, x = np.mgrid[-1:1:64j, -1:1:64j]
+    distance = np.hypot(x - rng.uniform(-0.15, 0.15), y - rng.uniform(-0.1, 0.1))
+    depth = (rng.uniform(0.3, 0.6) - distance) / rng.uniform(0.2, 0.45)
+    opacity = (255 * (1 + depth).clip(0, rng.uniform(0.92, 1))).astype(np.uint8)
+    shaded = rng.random() < 0.6
+    gain = rng.uniform(0.1, 0.4) if shaded else rng.uniform(0.6, 1)
+    haze = rng.uniform(0, 40) * rng.uniform([0.5, 0.9, 0.7], [1, 1.2, 1.4])
+    wiped = np.asarray(_blur(image, rng.uniform(0.015, 0.04))) * gain + haze
+    cover = Image.fromarray(opacity).resize(image.size, Image.Resampling.BILINEAR)
+    return Image.composite(Image.fromarray(wiped.clip(0, 255).astype(np.uint8)), image, cover)
 
 
 def _aimed(image: Image.Image, diameter: float, offset: float, rng: Generator) -> Image.Image:

@@ -106,7 +106,9 @@ def summarise(example: Example, trunk: Session, recipe: Recipe) -> dict[str, Arr
 
 def _varied(prepared: Prepared, recipe: Recipe, rng: Generator) -> Image.Image:
     # Mild geometry: a turned or shrunken frame would look like a hidden or off-centre one.
-    settings = recipe.augmentation.model_copy(update={"rotation": 8, "shift": 0.02})
+    effects = recipe.augmentation.effects | {"glare": 0}  # nor is it the gate's to overlook
+    changes = {"rotation": 8, "shift": 0.02, "effects": effects}
+    settings = recipe.augmentation.model_copy(update=changes)
     pixels = augment(prepared.pixels, settings, rng)[0] if rng.random() < 0.7 else prepared.pixels
     return Image.fromarray(pixels.squeeze())
 

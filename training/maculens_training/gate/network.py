@@ -64,7 +64,7 @@ class Gate(nn.Module):
         if self.settings.finds_disc:
             scores.append(disc)
         if self.settings.unknown_margin:
-            scores.append(far)
+            scores.append(far)  # under a lower limit than the one that refuses
         if self.colour:  # scaled to outweigh the other scores, and so to name the cause
             red, green, blue = summary[:, :3].split(1, 1)
             scores.append(50 * (blue - red) / (blue + red + 0.05))

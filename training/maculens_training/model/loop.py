@@ -23,6 +23,7 @@ from maculens.errors import OutOfTime, TrainingError
 from maculens_training.data.batches import Batch, Batches
 from maculens_training.model import checkpoints
 from maculens_training.model.distillation import Teachers
+from maculens_training.model.folding import fold_statistics
 from maculens_training.model.inheritance import inherit
 from maculens_training.model.monitoring import validation_lines
 from maculens_training.model.network import Network
@@ -100,6 +101,8 @@ class _Run:
             "average": self.average.module,
             "optimiser": self.optimiser,
         }
+        if schedule.frozen_statistics:
+            fold_statistics(network)
         if schedule.compile:
             for each in (network, *teachers):
                 each.trunk.compile(dynamic=False)

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from maculens_training.model.heads import DenseHead, MapHead, local_channels
 from maculens_training.recipes.schema import Architecture, Recipe
 
+CACHED_PIXELS = 2**20
+
 
 class Normaliser(nn.Module):
     """Bytes (batch, height, width, channels) to what the backbone takes."""
@@ -128,12 +130,23 @@ class Network(nn.Module):
             if self.training
         ]
         with _half_precision(image):
-            features, _ = self.encode(image.contiguous(memory_format=torch.channels_last))
+            features = torch.cat(
+                [
+                    self.encode(part.contiguous(memory_format=torch.channels_last))[0]
+                    for part in image.split(self._at_once(image))
+                ]
+            )
             if isinstance(self.head, DenseHead):
                 logits, cells = self.head(features, *masks)
                 return logits.float(), cells.float()
         logits, cells = self.head(features.float(), *masks)
         return logits, cells
+
+    def _at_once(self, image: Tensor) -> int:
+        """A few images stay in a CPU's cache. Statistics that are being learned need them all."""
+        if image.is_cuda or not self.recipe.schedule.frozen_statistics:
+            return len(image)
+        return max(CACHED_PIXELS // image[0, 0].numel(), 1)
 
 
 def _half_precision(image: Tensor) -> torch.autocast:
@@ -144,19 +157,28 @@ def _half_precision(image: Tensor) -> torch.autocast:
 
 
 class Encoder(nn.Module):
-    """What `trunk.onnx` holds: pixels to the head's features and the gate's summary."""
+    """What `trunk.onnx` holds: pixels to the head's features and the gate's summary.
+
+    It also gives the level from which an explanation starts, if that is not the pixels.
+    """
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.network = network
+        self.network, self._level = network, network.recipe.maps.explained_level
+        self.outputs = ["features", "summary", *["level"] * (self._level is not None)]
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features, levels = self.network.encode(self.network.normaliser(pixels))
-        last = levels[-1]
-        rows, columns = (side // 3 for side in last.shape[2:])
-        centre = last[..., rows : last.shape[2] - rows, columns : last.shape[3] - columns]
+        # The middle is where a photograph must show the macula's detail.
+        middles = [_middle(level) for level in levels[-3:]]
         # Normalisation hides exposure and colour from the backbone, and the gate needs both.
         grid = pixels[:, ::8, ::8].float() / 255
         colour = [grid.mean((1, 2)), grid.square().mean((1, 2)), grid.sqrt().mean((1, 2))]
-        pooled = [level.mean((2, 3)) for level in (*levels, centre)]
-        return features, torch.cat([*colour, *pooled], 1)
+        pooled = [level.mean((2, 3)) for level in (*levels, *middles)]
+        kept = [] if self._level is None else [levels[self._level]]
+        return features, torch.cat([*colour, *pooled], 1), *kept
+
+
+def _middle(level: Tensor) -> Tensor:
+    rows, columns = (side // 3 for side in level.shape[2:])
+    return level[..., rows : level.shape[2] - rows, columns : level.shape[3] - columns]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from maculens_training.data.batches import Batch
 from maculens_training.data.crops import cut_crops
 from maculens_training.model.distillation import Teachers
-from maculens_training.model.loss import binary_loss, image_loss
+from maculens_training.model.loss import binary_loss, image_loss, outline_loss
 from maculens_training.model.network import Network
 
 LABELS_BESIDE_TEACHERS = 0.3
@@ -18,7 +18,9 @@ class Objective(nn.Module):
     def __init__(self, network: Network, teachers: Teachers | None, outlined: list[str]) -> None:
         super().__init__()
         self.network, self.teachers = network, teachers
-        self._outlined = [network.head.mapped.index(n) for n in outlined if network.recipe.crops]
+        self._outlined = [
+            network.head.mapped.index(n) for n in outlined if n in network.head.mapped
+        ]
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         network, recipe = self.network, self.network.recipe
@@ -29,6 +31,9 @@ class Objective(nn.Module):
         loss = image_loss(logits, cells, labels, recipe)
         if self.teachers:
             loss = LABELS_BESIDE_TEACHERS * loss + self.teachers(pixels, logits, cells, step)
+        if (outlines := recipe.outlines) and len(batch.crop_sources):
+            maps = network(network.normaliser(batch.crop_sources))[1][:, self._outlined]
+            loss = loss + outlines.weight * outline_loss(maps, batch.crop_masks, batch.crop_known)
         if (crops := recipe.crops) and len(batch.crop_sources):
             cut, labels = cut_crops(
                 network.normaliser(batch.crop_sources),

@@ -34,6 +34,8 @@ LEARNING = {
     "schedule",
     "augmentation",
     "crops",
+    "outlines",
+    "beside_fovea",
     "composites",
     "anomalies",
     "assumptions",
@@ -44,6 +46,7 @@ Effect = Literal[
     "tint",
     "colour",
     "shading",
+    "glare",
     "aperture",
     "resolution",
     "shrink",
@@ -52,6 +55,8 @@ Effect = Literal[
     "palette",
     "symbol",
     "bend",
+    "closer",
+    "speckle",
 ]
 
 
@@ -113,6 +118,8 @@ class Schedule(Record):
     """Batch normalisation keeps its means and variances, which a small batch would shake."""
     averaging: Share = 0.995
     smoothing: Share = 0.02
+    wrong_labels: float = Field(0, ge=0, lt=0.5)
+    """The share of yes-or-no labels taken to be wrong. One that is far less likely is let go."""
     lesion_smoothing: Share = 0
     """A network meets this by lifting the empty background of its lesion maps."""
     spread_k: PositiveInt | None = None
@@ -147,6 +154,13 @@ class Crops(Record):
         return self.size if isinstance(self.size, int) else self.size[step % len(self.size)]
 
 
+class Outlines(Record):
+    """Further images in each step, whose maps are held to their masks, cell by cell."""
+
+    sources: PositiveInt = 3
+    weight: PositiveFloat = 1
+
+
 class Maps(Record):
     """How the served maps differ from those that are pooled."""
 
@@ -154,6 +168,8 @@ class Maps(Record):
     """The share of a map that is a blur of it, to cover a lesion's fainter edge."""
     temperature: PositiveFloat = 1
     """Divides the logits: overconfident ones round a faint lesion to zero in 8 bits."""
+    explained_level: NonNegativeInt | None = None
+    """The trunk's level at which an explanation ends. Going on to the pixels doubles its cost."""
 
 
 class Assumption(Selection):
@@ -222,9 +238,12 @@ class Recipe(Record):
     teachers: tuple[str, ...] = ()
     """Recipes that are trained first. One that is named twice counts twice."""
     crops: Crops | None = None
+    outlines: Outlines | None = None
     maps: Maps = Maps()
     composites: Share = 0
     """The chance that a healthy photograph gets a few of another's masked lesions."""
+    beside_fovea: Share = 0
+    """The chance that a healthy B-scan is redrawn as a slice that misses the fovea."""
     anomalies: Share = 0
     """The chance that a healthy B-scan gets a drawn disease, and teaches the catch-all class."""
     assumptions: tuple[Assumption, ...] = ()
@@ -236,7 +255,7 @@ class Recipe(Record):
     limits: tuple[str, ...] = ()
     """What the model card must say was not validated."""
 
-    @field_validator("gate", "crops", "soft_labels", "start_from", mode="before")
+    @field_validator("gate", "crops", "outlines", "soft_labels", "start_from", mode="before")
     @classmethod
     def _switched_off(cls, value: Any) -> Any:
         return None if value is False else value  # TOML has no null
@@ -247,8 +266,10 @@ class Recipe(Record):
         if not network.trunk and network.head != "dense":
             raise ValueError("only a dense head can do without a trunk")
         if network.head == "dense":
-            if network.class_maps or self.crops:
-                raise ValueError("a dense head has no maps: set class_maps and crops to false")
+            if network.class_maps or self.crops or self.outlines:
+                raise ValueError(
+                    "a dense head has no maps: set class_maps, crops and outlines to false"
+                )
         elif network.diagnosis == "max" and (network.class_maps or vocabulary.exclusive):
             raise ValueError("a Max diagnosis needs independent classes and class_maps = false")
         elif not network.class_maps and not all(c.signs for c in vocabulary.classes.values()):
