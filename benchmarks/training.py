@@ -13,11 +13,12 @@ from pathlib import Path
 
 import torch
 
+from maculens import allocator
 from maculens.datasets.artefacts import Deadline
 from maculens.datasets.cases import Case, in_split
 from maculens.errors import OutOfTime
 from maculens_training.data.index import Tables, index_tables
-from maculens_training.model.loop import fit, keep_freed_memory, optimiser_for
+from maculens_training.model.loop import fit, optimiser_for
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import Recipe, read_recipe
 
@@ -41,7 +42,7 @@ class Stopwatch(Deadline):
 
 def bare_rate(recipe: Recipe) -> float:
     """Forward and backward on fixed tensors of the sizes that a step has."""
-    keep_freed_memory()
+    allocator.keep_everything()
     network, steps, watch = Network(recipe), recipe.preprocessing, Stopwatch()
     optimiser_for(network.to(memory_format=torch.channels_last), recipe.schedule)
     image = torch.randn(recipe.schedule.batch, len(steps.mode), steps.height, steps.width)

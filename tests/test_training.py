@@ -428,6 +428,6 @@ def test_processes_share_out_each_batch(cases, balanced):
 
 def test_blank_exclusive_classes_mean_any_one_of_them():
     logits, blank = torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.nan
-    labels = ([1, 0, 0], [blank, blank, 0], [blank] * 3)
+    labels = ([1, 0, 0], [blank, blank, 0], [blank] * 3, [0.5, blank, 0])
     losses = [float(exclusive_loss(logits, torch.tensor([each]).float(), 0)) for each in labels]
-    assert np.exp(np.negative(losses)) == pytest.approx([0.5, 0.8, 1])
+    assert np.exp(np.negative(losses)) == pytest.approx([0.5, 0.8, 1, 0.8 * 0.5**0.5])

@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from maculens import allocator
 from maculens.api.app import create_app
 from maculens.api.ledger import Ledger, shape_of
 from maculens.api.metrics import counters
@@ -85,6 +86,7 @@ def worker() -> ASGIApp:
 
 
 def _opened(settings: Settings, shared: Shared | None) -> ASGIApp:
+    allocator.keep_little()
     app = create_app(settings, shared)
     ImpatientProtocol.patience = settings.idle_seconds
     for gap in app.state.service.analyzer.gaps:

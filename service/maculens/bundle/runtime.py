@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from maculens import allocator
 from maculens.errors import DeviceError
 
 Tensors = dict[str, NDArray[Any]]
@@ -81,7 +82,6 @@ class Runtime:
         threads: int = 1,
         rows: int | None = None,
         cpu: bool = False,
-        large: bool = False,
     ) -> "Session":
         """`rows` fixes the number of images, if the graph leaves that open."""
         options = self._ort.SessionOptions()
@@ -89,7 +89,7 @@ class Runtime:
         # A pool that spins on after a run takes the cores from the other requests' decoding.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.use_env_allocators", "1")
-        options.enable_mem_pattern = not large  # a planned block comes on top of the arena
+        options.enable_mem_reuse = False  # it holds buffers that the arena could give out again
         options.log_severity_level = 3
         if rows:
             options.add_free_dimension_override_by_name(ROWS, rows)
@@ -110,6 +110,7 @@ class Runtime:
 
 class Session:
     def __init__(self, session: Any) -> None:
+        allocator.give_back()  # optimising a graph leaves copies of its weights behind
         session.disable_fallback()
         self._session = session
         self._inputs = [tensor.name for tensor in session.get_inputs()]
@@ -128,7 +129,9 @@ def _share_one_arena(ort: Any) -> None:
     memory = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+    # Free pieces join only within a block, and a block takes no memory until it is written to.
+    settings = {"initial_chunk_size_bytes": 2**28, "max_dead_bytes_per_chunk": 2**16}
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
 
 
 def _check_installation() -> None:

@@ -9,7 +9,7 @@ only its bias has switched on.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -28,6 +28,25 @@ Linear = Callable[..., Tensor]
 
 class UnknownLayer(Exception):
     pass
+
+
+class Flow(NamedTuple):
+    """Relevance, as what came back times an activation that is yet to be multiplied in.
+
+    The next layer first divides that activation by its own sums. Their ratio is known on the way
+    forward, so a run keeps one tensor for each layer, and not two.
+    """
+
+    carried: Tensor
+    activation: Tensor | None = None
+
+    def whole(self) -> Tensor:
+        return self.carried if self.activation is None else self.carried * self.activation
+
+    def over(self, sums: Tensor) -> Tensor:
+        if self.activation is None:
+            return self.carried / sums
+        return self.carried * (self.activation / sums)
 
 
 class Decomposition:
@@ -49,53 +68,51 @@ class Decomposition:
 
     def to_input(self, relevance: Tensor) -> Tensor:
         *layers, output = self._nodes
-        flow = {output.all_input_nodes[0]: relevance}
+        flow = {output.all_input_nodes[0]: Flow(relevance)}
         for node in reversed(layers):
             if node in flow and node.op != "placeholder":
                 for source, share in self._share(node, flow.pop(node)):
-                    flow[source] = flow[source] + share if source in flow else share
+                    joined = source in flow and Flow(flow[source].whole() + share.whole())
+                    flow[source] = joined or share
         (reached,) = flow.values()
-        return reached
+        return reached.whole()
 
-    def _share(self, node: fx.Node, relevance: Tensor) -> list[tuple[fx.Node, Tensor]]:
+    def _share(self, node: fx.Node, flow: Flow) -> list[tuple[fx.Node, Flow]]:
         name = _operation(node)
         sources = [source for source in node.all_input_nodes if source in self._from_image]
-        arguments: Any = fx.map_arg(node.args, self._values.__getitem__)
         if name == "add" and len(sources) == 2:
             first, second = (self._values[source].abs() + EPSILON for source in sources)
-            share = relevance * (first / (first + second))
-            return [(sources[0], share), (sources[1], relevance - share)]
+            scaled = flow.over(first + second)
+            return [(sources[0], Flow(scaled, first)), (sources[1], Flow(scaled, second))]
         if name == "mul":  # of a signal and its gate, the signal is the larger tensor
-            return [(max(sources, key=lambda source: self._values[source].numel()), relevance)]
-        if name in _UNCHANGED:
-            return [(sources[0], relevance)]
+            return [(max(sources, key=lambda source: self._values[source].numel()), flow)]
+        return [(sources[0], flow if name in _UNCHANGED else self._back(node, flow))]
+
+    def _back(self, node: fx.Node, flow: Flow) -> Flow:
+        name = _operation(node)
+        arguments: Any = fx.map_arg(node.args, self._values.__getitem__)
         x = arguments[0]
         if name == "permute":
             order = arguments[1]
-            back = relevance.permute([order.index(axis) for axis in range(len(order))])
-        elif name in ("view", "_unsafe_view"):
-            back = relevance.reshape(x.shape)
-        elif name == "upsample_bilinear2d":
-            cells = relevance.shape[2:].numel() / x.shape[2:].numel()
-            back = F.adaptive_avg_pool2d(relevance, x.shape[2:]) * cells
-        elif name == "linear":
-            back = self._weighted(node, x, arguments[1], relevance, F.linear, torch.matmul)
-        elif name == "conv2d":
-            back = self._weighted(
-                node, x, arguments[1], relevance, *_convolution(x, *arguments[3:])
-            )
-        elif name in ("avg_pool2d", "max_pool2d"):  # in proportion, as the method has it for both
+            return Flow(flow.whole().permute([order.index(axis) for axis in range(len(order))]))
+        if name in ("view", "_unsafe_view"):
+            return Flow(flow.whole().reshape(x.shape))
+        if name == "upsample_bilinear2d":
+            cells = flow.carried.shape[2:].numel() / x.shape[2:].numel()
+            return Flow(F.adaptive_avg_pool2d(flow.whole(), x.shape[2:]) * cells)
+        if name == "linear":
+            return self._weighted(node, x, arguments[1], flow, F.linear, torch.matmul)
+        if name == "conv2d":
+            return self._weighted(node, x, arguments[1], flow, *_convolution(x, *arguments[3:]))
+        if name in ("avg_pool2d", "max_pool2d"):  # in proportion, as the method has it for both
             size, stride, padding = (*arguments[1:4], [0, 0])[:3]
-            ones = torch.ones(x.shape[1], 1, *size)
             pooling = _convolution(x, stride, padding, [1, 1], x.shape[1])
-            back = self._weighted(node, x, ones, relevance, *pooling)
-        else:
-            raise UnknownLayer(name)
-        return [(sources[0], back)]
+            return self._weighted(node, x, torch.ones(x.shape[1], 1, *size), flow, *pooling)
+        raise UnknownLayer(name)
 
     def _weighted(
-        self, node: fx.Node, x: Tensor, w: Tensor, relevance: Tensor, forward: Linear, back: Linear
-    ) -> Tensor:
+        self, node: fx.Node, x: Tensor, w: Tensor, flow: Flow, forward: Linear, back: Linear
+    ) -> Flow:
         source = node.all_input_nodes[0]
         if source.op == "placeholder" and self._bounds:
             low, high = self._bounds
@@ -105,8 +122,9 @@ class Decomposition:
         else:
             terms = [(x.abs(), w.abs())]
         floor = torch.full((len(w),), EPSILON)  # as a bias, it costs no pass over the activations
-        scaled = relevance / _total([forward(*term, floor) for term in terms])
-        return _total([inputs * back(scaled, weights) for inputs, weights in terms])
+        scaled = flow.over(_total([forward(*term, floor) for term in terms]))
+        shares = [Flow(back(scaled, weights), inputs) for inputs, weights in terms]
+        return shares[0] if len(shares) == 1 else Flow(_total([each.whole() for each in shares]))
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -16,6 +16,7 @@ from maculens.datasets.truth import eye_groups
 from maculens.imaging.decoding import decode
 from maculens.imaging.preparation import Prepared, prepare
 from maculens_training.data.augmentation import augment
+from maculens_training.data.batches import chances_of
 from maculens_training.gate import disc
 from maculens_training.gate.defects import DEFECTS, aimed_at, harmless
 from maculens_training.gate.drawing import add_noise
@@ -52,8 +53,9 @@ def plan_examples(cases: list[Case], recipe: Recipe) -> list[Example]:
         and not np.isnan(case.labels).all()
     ]
     kinds: list[Kind] = ["real", "varied", "spoiled", "foreign"]
+    # As in training: a rare, florid disease must not look foreign for want of examples.
     drawn = zip(
-        rng.choice(sound, settings.examples),
+        rng.choice(sound, settings.examples, p=chances_of([cases[n] for n in sound], recipe)),
         rng.choice(len(kinds), settings.examples, p=[0.2, 0.3, 0.28, 0.22]),
         strict=True,
     )

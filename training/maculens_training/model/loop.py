@@ -1,8 +1,6 @@
 """The training loop: seeded, checkpointed, on CUDA where there is one, in one process or many."""
 
-import ctypes
 import math
-import platform
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from maculens import allocator
 from maculens.bundle.runtime import usable_cores
 from maculens.datasets.artefacts import NO_DEADLINE, SAVE_EVERY, Deadline
 from maculens.datasets.cases import Case
@@ -79,7 +78,7 @@ class _Run:
         schedule = recipe.schedule
         if min(schedule.batch, len(cases)) < process.world * max(len(teachers), 1):
             raise TrainingError("A batch needs an image for each process and teacher.")
-        keep_freed_memory()
+        allocator.keep_everything()
         torch.manual_seed(schedule.seed)
         fresh = not (start_from or path.exists())
         self.network = network = Network(recipe, pretrained=recipe.network.pretrained and fresh)
@@ -173,11 +172,3 @@ def optimiser_for(network: Network, schedule: Schedule) -> torch.optim.Optimizer
         [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()],
         foreach=True,
     )
-
-
-def keep_freed_memory() -> None:
-    """glibc unmaps each large tensor, and mapping the next one is a third of a step on a CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)

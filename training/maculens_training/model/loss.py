@@ -48,7 +48,10 @@ def outline_loss(cells: Tensor, masks: Tensor, known: Tensor) -> Tensor:
 
 
 def exclusive_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Cross-entropy. Where some classes are blank, the image is of any one of those."""
+    """Cross-entropy. Where some classes are blank, the image is of any one of those.
+
+    A fraction beside the blanks makes that class possible too, and leans that far towards it.
+    """
     blank = labels.isnan()
     partial = blank.any(1)
     whole = F.cross_entropy(
@@ -56,7 +59,8 @@ def exclusive_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     )
     possible = blank | (labels > 0) | ~partial[:, None]
     any_one = -logits.log_softmax(1).masked_fill(~possible, -1e4).logsumexp(1)
-    return (whole.where(~partial, any_one) * ~blank.all(1)).mean()
+    leaning = F.cross_entropy(logits, labels.nan_to_num(), reduction="none")
+    return (whole.where(~partial, any_one + leaning) * ~blank.all(1)).mean()
 
 
 def binary_loss(
