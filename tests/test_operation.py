@@ -1,6 +1,7 @@
 """Real server processes: their logs, their ends, and the gateway and alerts of deploy/."""
 
 import json
+import math
 import re
 import shutil
 import signal
@@ -23,7 +24,12 @@ from kubernetes_validate import validate
 from dicoms import dicom
 from generated import encoded, fundus, tiff, volume
 from maculens.api.admission import Ticket
+from maculens.api.ledger import shape_of
+from maculens.api.metrics import counters
+from maculens.api.server import worker_count
+from maculens.api.service import Service, Shared
 from maculens.errors import Overloaded
+from maculens.settings import Settings
 from processes import eventually, free_port, listening, serving
 
 JPEG = encoded(fundus(spot=(0.4, 0.5)), "JPEG")
@@ -128,6 +134,27 @@ def test_large_stalled_uploads_leave_room_for_a_small_one(make_client):
         assert client.post("/v1/analyze", content=JPEG).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("build", "device", "expected"),
+    [("onnxruntime", "auto", 16), ("onnxruntime-gpu", "auto", 8), ("onnxruntime-gpu", "cpu", 16)],
+)
+def test_each_core_has_a_worker_unless_they_share_a_gpu(monkeypatch, build, device, expected):
+    monkeypatch.setattr("maculens.api.server.installed_builds", lambda: [build])
+    assert worker_count(Settings(threads=16, device=device)) == expected
+    assert worker_count(Settings(threads=1, device=device)) == 1
+
+
+def test_a_lone_request_borrows_a_core_only_from_idle_workers(models):
+    memory = bytearray(8 * math.prod(shape_of(counters(["fundus", "oct"]), 2)))
+    own, other = (Service(Settings(models=models, threads=2), Shared(memory, 2)) for _ in "12")
+    runtime = own.analyzer._runtime
+    assert (runtime.threads, runtime.widest) == (1, 2)
+    with own.ledger.holding("requests", 1), runtime.busy():
+        assert runtime.has_spare_cores()
+        with other.ledger.holding("requests", 1):
+            assert not runtime.has_spare_cores()
+
+
 def test_workers_share_their_limits_and_metrics_and_one_that_dies_is_replaced(models):
     def fresh(name):  # a new connection may reach either worker
         with client_of(port) as http:
@@ -156,7 +183,8 @@ def test_workers_share_their_limits_and_metrics_and_one_that_dies_is_replaced(mo
     eventually(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
 
 
-def test_the_service_writes_no_file_and_opens_no_connection(tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_service_writes_no_file_and_opens_no_connection(tmp_path, workers):
     """onnxruntime's telemetry would do both, from C++, so the system calls are watched."""
     (home := tmp_path / "home").mkdir()
     trace = [
@@ -168,16 +196,8 @@ def test_the_service_writes_no_file_and_opens_no_connection(tmp_path):
         "-e",
         "trace=connect,mkdir,openat",
     ]
-    command = [
-        *trace,
-        sys.executable,
-        "-B",
-        "-m",
-        "maculens",
-        "serve",
-        "--port",
-        port := free_port(),
-    ]
+    serve = ["serve", "--port", port := free_port(), "--workers", workers]
+    command = [*trace, sys.executable, "-B", "-m", "maculens", *serve]
     with listening(command, port, cwd=home, HOME=str(home), ORT_DISABLE_TELEMETRY="") as traced:
         assert httpx2.post(
             f"http://127.0.0.1:{port}/v1/analyze", content=JPEG, timeout=60
@@ -186,7 +206,9 @@ def test_the_service_writes_no_file_and_opens_no_connection(tmp_path):
         traced.wait(60)
     calls = (tmp_path / "calls").read_text()
     assert ("trunk.onnx" in calls, [*home.iterdir()]) == (True, [])
-    assert re.findall(r".*(?:connect\(|mkdir\(|O_CREAT).*", calls) == []
+    made = re.findall(r".*(?:connect\(|mkdir\(|O_CREAT).*", calls)
+    # Workers keep their counters in one block of shared memory.
+    assert ['"/dev/shm/psm_' in call for call in made] == [True] * (workers > 1)
 
 
 def test_the_gateway_loses_no_request_when_a_replica_is_killed(models, repository):

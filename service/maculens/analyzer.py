@@ -16,7 +16,7 @@ from maculens.analysis.results import Analysis, ModelIdentity, Options, SourceIm
 from maculens.analysis.volume import Slice, Volume
 from maculens.bundle.folders import open_bundles
 from maculens.bundle.model import Bundle
-from maculens.bundle.runtime import Device, Runtime
+from maculens.bundle.runtime import Device, Neighbours, Runtime
 from maculens.bundle.vocabulary import Vocabulary
 from maculens.documents.maps import Canvas, render_preview
 from maculens.documents.rendering import add_maps
@@ -52,15 +52,16 @@ class Analyzer:
         device: Device = "auto",
         threads: int | None = None,
         limits: Limits | None = None,
-        frame_threads: int = 0,
+        neighbours: Neighbours | None = None,
     ) -> None:
-        self._runtime = Runtime(device, threads)
+        self._runtime = Runtime(device, threads, neighbours)
         self.bundles = open_bundles(models, self._runtime)
         self.limits = limits or Limits()
         on_gpu = any(bundle.device == "cuda" for bundle in self.bundles.values())
         self.callers = self._runtime.threads * (2 if on_gpu else 1)
         """How many threads keep the cores busy: one that waits for a GPU leaves its core idle."""
-        self._frame_pool = OrderedPool(max(self.callers, frame_threads), "frames")
+        cores = neighbours.cores if neighbours else 0  # a lone volume has the whole machine
+        self._frame_pool = OrderedPool(max(self.callers, cores), "frames")
         self.memory: Admission = Budget(self.limits.decoding_bytes)
 
     @property

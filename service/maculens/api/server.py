@@ -20,18 +20,22 @@ from maculens.api.ledger import Ledger, shape_of
 from maculens.api.metrics import counters
 from maculens.api.service import Shared
 from maculens.audit import LOGGING, keep_warnings_quiet, logger
-from maculens.bundle.folders import bundles_in
-from maculens.bundle.model import read_manifest
-from maculens.bundle.runtime import usable_cores
+from maculens.bundle.folders import bundle_names
+from maculens.bundle.runtime import GPU_BUILD, installed_builds, usable_cores
 from maculens.errors import DeviceError, MaculensError
 from maculens.settings import Settings
 
-CORES_FOR_EACH = 2  # beyond that, threads mostly wait for the interpreter's lock
 _SHARED = "MACULENS_WORKERS_SHARE"
 
 
+def worker_count(settings: Settings) -> int:
+    """One for each core, since threads wait for each other. A GPU's memory holds fewer."""
+    on_gpu = settings.device != "cpu" and GPU_BUILD in installed_builds()
+    return settings.workers or max((settings.threads or usable_cores()) // (1 + on_gpu), 1)
+
+
 def serve(settings: Settings) -> None:
-    workers = settings.workers or max((settings.threads or usable_cores()) // CORES_FOR_EACH, 1)
+    workers = worker_count(settings)
     logging.config.dictConfig(LOGGING)
 
     def run(app: ASGIApp | str) -> None:
@@ -49,7 +53,7 @@ def serve(settings: Settings) -> None:
 
     if workers == 1:
         return run(_opened(settings, None))
-    names = [read_manifest(folder).name for folder in bundles_in(settings.models)]
+    names = bundle_names(settings.models)
     # Its last byte says that a worker could not start.
     memory = SharedMemory(create=True, size=8 * math.prod(shape_of(counters(names), workers)) + 1)
     assert memory.buf is not None

@@ -15,7 +15,8 @@ from maculens.api.ledger import Ledger, SharedBudget
 from maculens.api.metrics import Metrics, counters
 from maculens.api.uploads import Form, Upload, form_of, receive_parts
 from maculens.audit import record_analysis, record_problem
-from maculens.bundle.runtime import usable_cores
+from maculens.bundle.folders import bundle_names
+from maculens.bundle.runtime import Neighbours, usable_cores
 from maculens.errors import ImageTooLarge, InvalidOption, Overloaded, RequestError
 from maculens.imaging.decoding import open_source
 from maculens.imaging.source import Source
@@ -35,14 +36,14 @@ class Service:
         self.settings, self.limits = settings, settings.limits
         memory, processes = shared or (None, 1)
         cores = settings.threads or usable_cores()
+        self.ledger = Ledger(counters(bundle_names(settings.models)), memory, processes)
         self.analyzer = Analyzer(
             settings.models,
             device=settings.device,
             threads=max(cores // processes, 1),
             limits=self.limits,
-            frame_threads=cores,  # a lone volume still has the whole machine
+            neighbours=Neighbours(cores, lambda: 2 * self.ledger.total("requests") <= cores),
         )
-        self.ledger = Ledger(counters(self.analyzer.bundles), memory, processes)
         self.analyzer.memory = SharedBudget(self.ledger, self.limits.decoding_bytes)
         self.workers = Workers(self.analyzer.callers, settings, self.ledger)
         self.file_pool = OrderedPool(max(self.analyzer.callers, cores), "files")

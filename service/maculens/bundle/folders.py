@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from maculens.bundle.manifest import Manifest
-from maculens.bundle.model import MANIFEST, Bundle
+from maculens.bundle.model import MANIFEST, Bundle, read_manifest
 from maculens.bundle.runtime import Runtime
 from maculens.errors import BundleError
 from maculens.imaging.header import Modality
@@ -19,6 +19,10 @@ def open_bundles(places: str | os.PathLike[str] | None, runtime: Runtime) -> dic
         if bundles.setdefault(bundle.manifest.name, bundle) is not bundle:
             raise BundleError(f"Two bundles in {places} are named {bundle.manifest.name}.")
     return bundles
+
+
+def bundle_names(places: str | os.PathLike[str] | None) -> list[str]:
+    return [read_manifest(folder).name for folder in bundles_in(places)]
 
 
 def bundles_in(places: str | os.PathLike[str] | None) -> list[Path]:

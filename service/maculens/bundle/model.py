@@ -103,7 +103,7 @@ class Bundle:
         graph = _verified(
             self._folder / "relevance.onnx", self.manifest.checksums["relevance.onnx"]
         )
-        return self._runtime.open(graph, threads=self._runtime.threads)
+        return self._runtime.open(graph, threads=self._runtime.widest)
 
     def _run_head(self, tensors: Tensors) -> Tensors:
         outputs = self._sessions["head.onnx"].run(tensors)

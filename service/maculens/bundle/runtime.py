@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -22,6 +22,7 @@ Device = Literal["auto", "cuda", "cpu"]
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # TF32 would move probabilities away from those that the thresholds were fitted on.
 CUDA_PROVIDER = (_CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})
+GPU_BUILD = "onnxruntime-gpu"
 ROWS = "count"  # the name of a first dimension that may have any size
 
 
@@ -36,8 +37,22 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return cores
 
 
+class Neighbours(NamedTuple):
+    """The processes that share a machine with this one."""
+
+    cores: int
+    """Those of them all."""
+    idle: Callable[[], bool]
+    """Whether they leave a core free at this moment."""
+
+
 class Runtime:
-    def __init__(self, device: Device = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        device: Device = "auto",
+        threads: int | None = None,
+        neighbours: Neighbours | None = None,
+    ) -> None:
         _check_installation()
         import onnxruntime
 
@@ -45,6 +60,9 @@ class Runtime:
         self._ort = onnxruntime
         self._required = device == "cuda"
         self.threads = threads or usable_cores()
+        self.widest = max(self.threads, min(neighbours.cores, 2) if neighbours else 1)
+        """The threads of a lone caller, which may borrow one core from its neighbours."""
+        self._borrowed = neighbours if self.widest > self.threads else None
         self._busy: set[int] = set()
         self._try_cuda = device != "cpu" and _CUDA in onnxruntime.get_available_providers()
         if self._try_cuda:
@@ -70,10 +88,14 @@ class Runtime:
     def open_trunk(self, graph: bytes) -> tuple[Run, Literal["cuda", "cpu"]]:
         """A CPU gives a lone caller every core, and each of many one, which wastes least."""
         first = self.open(graph, rows=1)
-        if first.device == "cuda" or self.threads == 1:
+        if first.device == "cuda" or self.widest == 1:
             return first.run, first.device
-        wide, few = self.open(graph, rows=1, threads=self.threads), max(self.threads // 4, 1)
-        return lambda tensors: (wide if len(self._busy) <= few else first).run(tensors), "cpu"
+        wide = self.open(graph, rows=1, threads=self.widest)
+        return lambda tensors: (wide if self.has_spare_cores() else first).run(tensors), "cpu"
+
+    def has_spare_cores(self) -> bool:
+        few = len(self._busy) <= max(self.threads // 4, 1)
+        return few and (not self._borrowed or self._borrowed.idle())
 
     def open(
         self,
@@ -134,9 +156,12 @@ def _share_one_arena(ort: Any) -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg(settings))
 
 
+def installed_builds() -> list[str]:
+    return [name for name in ("onnxruntime", GPU_BUILD) if any(metadata.distributions(name=name))]
+
+
 def _check_installation() -> None:
-    builds = [n for n in ("onnxruntime", "onnxruntime-gpu") if any(metadata.distributions(name=n))]
-    if not builds:
+    if not (builds := installed_builds()):
         raise DeviceError("onnxruntime is missing. Install maculens with the 'cpu' or 'gpu' extra.")
     if len(builds) > 1:
         raise DeviceError(

@@ -61,7 +61,7 @@ def serve(
     port: Annotated[int | None, typer.Option(show_default="8000")] = None,
     models: Models = None,
     device: DeviceFlag = "auto",
-    workers: Annotated[int | None, typer.Option(show_default="one for every two cores")] = None,
+    workers: Annotated[int | None, typer.Option(show_default="one for each core")] = None,
 ) -> None:
     """Serve the models over HTTP."""
     from maculens.api.server import serve

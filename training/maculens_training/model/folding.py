@@ -5,6 +5,7 @@ saves a quarter of a step on a CPU. The parameters, and their gradients, stay th
 """
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from timm.layers.norm_act import BatchNormAct2d
@@ -38,7 +39,7 @@ def _fold(layer: nn.Conv2d, norm: BatchNormAct2d) -> None:
         scale = norm.weight * (norm.get_buffer("running_var") + norm.eps).rsqrt()
         offset = (0 if layer.bias is None else layer.bias) - norm.get_buffer("running_mean")
         weight, bias = layer.weight * scale[:, None, None, None], norm.bias + offset * scale
-        shape = (layer.stride, layer.padding, layer.dilation, layer.groups)
+        shape: tuple[Any, ...] = (layer.stride, layer.padding, layer.dilation, layer.groups)
         if image.is_cuda or not image.requires_grad or not strided_depthwise:
             return F.conv2d(image, weight, bias, *shape)
         # A CPU's gradient of a strided depthwise convolution is ten times as slow in bfloat16.
@@ -57,4 +58,4 @@ def _squeeze_by_sum(block: SqueezeExcite) -> None:
         scaled: Tensor = image * block.gate(block.conv_expand(block.act1(block.conv_reduce(mean))))
         return scaled
 
-    block.forward = excite  # type: ignore[method-assign, assignment]
+    block.forward = excite  # type: ignore[method-assign]

@@ -10,7 +10,7 @@ from maculens.bundle.manifest import Dropout
 from maculens.bundle.vocabulary import Vocabulary
 from maculens_training.recipes.schema import Architecture
 
-CONTENDERS = 16  # for each cell that is pooled
+CONTENDERS = 8  # for each cell that is pooled
 
 
 def local_channels(design: Architecture, width: int) -> Tensor:
@@ -77,10 +77,10 @@ class MapHead(nn.Module):
         weights, bias = self.maps.weight * self.readable, self.maps.bias[:, None]
         cells = features.flatten(2).squeeze(0)
         count = min(CONTENDERS * self.design.top_k, cells.shape[1])
-        contenders = cells.T[(weights @ cells).topk(count).indices] * weights[:, None]
+        maps = (weights * mask.mean(0)) @ cells
+        contenders = cells.T[maps.topk(count, sorted=False).indices] * weights[:, None]
         passes = F.linear(mask, contenders.flatten(0, 1)).reshape(-1, len(weights), count)
-        logits = self._logits(passes + bias, features, mask)
-        return logits, (weights * mask.mean(0)) @ cells + bias
+        return self._logits(passes + bias, features, mask), maps + bias
 
     def _logits(self, cells: Tensor, features: Tensor, *masks: Tensor) -> Tensor:
         pooled = pool(cells, self.design.top_k)

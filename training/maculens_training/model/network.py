@@ -174,7 +174,8 @@ class Encoder(nn.Module):
         # Normalisation hides exposure and colour from the backbone, and the gate needs both.
         grid = pixels[:, ::8, ::8].float() / 255
         colour = [grid.mean((1, 2)), grid.square().mean((1, 2)), grid.sqrt().mean((1, 2))]
-        pooled = [level.mean((2, 3)) for level in (*levels, *middles)]
+        # For a mean, onnxruntime would first copy the whole level into another layout.
+        pooled = [F.avg_pool2d(each, each.shape[2:]).flatten(1) for each in (*levels, *middles)]
         kept = [] if self._level is None else [levels[self._level]]
         return features, torch.cat([*colour, *pooled], 1), *kept
 
