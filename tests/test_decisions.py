@@ -202,3 +202,9 @@ def test_plain_disease_in_a_poor_picture_is_still_reported():
 def test_a_cataract_is_referred_and_not_retaken():
     manifest = screening(gate=[CHECKS[0], CHECKS[1] | {"refer": True}])
     assert screen(manifest, gate=(0, 1)).referral.action == "refer"
+
+
+def test_a_foreign_picture_is_not_blamed_on_its_quality_unless_that_is_far_worse():
+    gates = ((2.5, 2), (1.2, 2))  # 1.8 and 0.5 over the limit for being foreign
+    causes = [screen(screening(), gate=gate).refusal.cause for gate in gates]
+    assert causes == ["foreign", "dark"]

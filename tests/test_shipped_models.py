@@ -131,7 +131,7 @@ def shares_cleared(shipped, shared):
 
 
 def unmet(*row):
-    return pytest.param(*row, marks=pytest.mark.xfail(strict=True, reason="3.0.0 misses more"))
+    return pytest.param(*row, marks=pytest.mark.xfail(strict=True, reason="it misses more"))
 
 
 @pytest.mark.parametrize(

@@ -431,3 +431,27 @@ def test_blank_exclusive_classes_mean_any_one_of_them():
     labels = ([1, 0, 0], [blank, blank, 0], [blank] * 3, [0.5, blank, 0])
     losses = [float(exclusive_loss(logits, torch.tensor([each]).float(), 0)) for each in labels]
     assert np.exp(np.negative(losses)) == pytest.approx([0.5, 0.8, 1, 0.8 * 0.5**0.5])
+
+
+def test_a_share_of_the_first_weights_can_be_mixed_into_the_last(run, table, tmp_path):
+    def trained(**changes):
+        recipe = recipe_with(schedule={"epochs": 1}, gate=False, **changes)
+        train_bundle(recipe, Tables(table), tmp_path, start_from=run / "checkpoint.pt")
+        return read_network(tmp_path / "checkpoint.pt").head.maps.weight
+
+    first, last = read_network(run / "checkpoint.pt").head.maps.weight, trained()
+    assert not torch.allclose(first, last, atol=1e-4)
+    torch.testing.assert_close(trained(keep_start=0.25), 0.25 * first + 0.75 * last)
+    with pytest.raises(TrainingError, match="same network and findings"):
+        train_bundle(recipe_with(keep_start=0.25), Tables(table), tmp_path)
+
+
+def test_two_runs_may_draft_the_same_file_and_a_failed_one_leaves_nothing(tmp_path):
+    with artefacts.drafting(path := tmp_path / "labels.json") as first:
+        first.write_text("first")
+        with artefacts.drafting(path) as second:
+            second.write_text("second")
+    with pytest.raises(OutOfTime), artefacts.drafting(tmp_path / "report") as folder:
+        folder.mkdir()
+        raise OutOfTime
+    assert ([*tmp_path.iterdir()], path.read_text()) == ([path], "first")

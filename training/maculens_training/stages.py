@@ -30,7 +30,8 @@ from maculens_training.export.onnx_graph import round_weights
 from maculens_training.gate.checks import unfitted_checks, with_limits
 from maculens_training.gate.examples import plan_examples, summarise
 from maculens_training.gate.network import Gate, fit_gate
-from maculens_training.model.inheritance import read_network
+from maculens_training.model import checkpoints
+from maculens_training.model.inheritance import is_alike, mix, read_network
 from maculens_training.model.loop import Fitted, fit
 from maculens_training.model.network import Network
 from maculens_training.model.processes import process_group
@@ -73,6 +74,8 @@ def train_bundle(
             recipe = with_own_provenance(
                 indexed.recipe, everything, earlier.recipe if earlier else None
             )
+            if recipe.keep_start and not (earlier and is_alike(earlier.recipe, recipe)):
+                raise TrainingError("keep_start needs a start with the same network and findings.")
             training = [
                 with_assumptions(c, recipe) for c in in_split(indexed.cases, *recipe.rows.fit_on)
             ]
@@ -93,6 +96,8 @@ def train_bundle(
         )
     if process.rank > 0:
         return None
+    if earlier and recipe.keep_start:
+        fitted = _mix_stage(fitted, earlier)
     shutil.copyfile(fitted.checkpoint, out / "checkpoint.pt")
     if indexed.split_by_patient:
         _write_split(indexed.cases, out / "split.csv")
@@ -105,6 +110,7 @@ def train_bundle(
     origins = {
         "teachers": list(dict.fromkeys(each.recipe.network.trunk for each in taught_by)),
         "started_from": earlier and f"{earlier.recipe.name} {earlier.recipe.version}",
+        "keep_start": recipe.keep_start,
         "soft_labels": describe_soft_labels(recipe),
         "split_by_patient": indexed.split_by_patient,
         "witnesses": witnesses(training),
@@ -119,6 +125,15 @@ def _teachers(recipe: Recipe, cases: list[Case], stages: Path, deadline: Deadlin
     shared = {n: getattr(recipe, n) for n in ("vocabulary", "assumptions", "preprocessing")}
     recipes = (read_recipe(name).model_copy(update=shared) for name in recipe.teachers)
     return [fit(each, cases, stages, deadline=deadline).network for each in recipes]
+
+
+def _mix_stage(fitted: Fitted, earlier: Network) -> Fitted:
+    network, share = fitted.network, fitted.network.recipe.keep_start
+    mix(network, earlier, share)
+    path = fitted.checkpoint.with_name(f"mix-{fingerprint(fitted.checkpoint.name, share)}.pt")
+    if not path.exists():
+        checkpoints.save(path, {"average": network}, network.recipe, 0)
+    return Fitted(network, path)
 
 
 def _gate_stage(fitted: Fitted, cases: list[Case], deadline: Deadline) -> tuple[Gate | None, str]:

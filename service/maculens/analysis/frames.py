@@ -61,8 +61,14 @@ def judge(
 
 
 def raised_checks(scores: Scores, manifest: Manifest) -> list[Check]:
-    """Those over their limits, the furthest first."""
-    excess = [(score - c.limit, c) for score, c in zip(scores.tolist(), manifest.gate, strict=True)]
+    """Those over their limits, the furthest first.
+
+    Being foreign counts twice, since quality was learned on retinas, and means little without one.
+    """
+    excess = [
+        ((score - c.limit) * (2 if c.status == "unsupported" else 1), c)
+        for score, c in zip(scores.tolist(), manifest.gate, strict=True)
+    ]
     return [check for over, check in sorted(excess, key=lambda pair: -pair[0]) if over > 0]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,11 +52,15 @@ def file_hash(path: Path) -> str:
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Where to write a file or folder that is to appear at `path` whole, or not at all."""
-    draft = path.with_name(f".draft-{path.name}")
-    shutil.rmtree(draft, ignore_errors=True)
+    # Runs that share a cache may write the same file at once.
+    draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    yield draft
-    draft.replace(path)
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
 
 
 def read_arrays(path: Path) -> Arrays:

@@ -50,14 +50,9 @@ def with_anomaly(pixels: Pixels, rng: Generator) -> Pixels | None:
     thickness = floor - top
     x = np.linspace(-1, 1, len(top))
     bump = np.exp(-(((x - rng.uniform(-0.35, 0.35)) / rng.uniform(0.15, 0.6)) ** 2))
-    kind = rng.choice(5, p=[0.5, 0.15, 0.13, 0.12, 0.1])
-    if kind == 0:  # a membrane, which wrinkles and thickens the retina and pulls its pit flat
-        flat = _smooth(cv2.erode(top[None], np.ones((1, 91), np.uint8))[0], 15)
-        lifted = top + (flat - top) * rng.uniform(0.3, 1) - thickness * bump * rng.uniform(0.1, 0.8)
-        wrinkles = _smooth(rng.normal(0, 1, len(x)), rng.uniform(2, 7))
-        gaps = (wrinkles / wrinkles.std()).clip(0) * rng.uniform(1, 4.5) * (bump > 0.1)
-        image = _moved(image, top, floor, lifted + gaps)
-        _draw(image, lifted - rng.uniform(0, 1.5), (4 * bump).clip(0, 1), rng)
+    kind = rng.choice(5, p=[0.65, 0.11, 0.08, 0.09, 0.07])
+    if kind == 0:
+        image = _with_membrane(image, top, floor, bump, rng)
     elif kind == 1:  # the vitreous pulls the retina into a tent
         apex = x[bump.argmax()]
         tent = np.exp(-np.abs(x - apex) / rng.uniform(0.06, 0.2))
@@ -77,6 +72,26 @@ def with_anomaly(pixels: Pixels, rng: Generator) -> Pixels | None:
         level = rng.uniform(*((35, 60), (190, 235))[kind - 3])
         image += where * (level - cv2.GaussianBlur(image, (0, 0), 1.2))
     return np.asarray(image.clip(0, 255), np.uint8)[..., None]
+
+
+def _with_membrane(image: Any, top: Line, floor: Line, bump: Line, rng: Generator) -> Any:
+    """It pulls the pit flat and thickens the retina, and spans the folds that it makes."""
+
+    def waves(shortest: float, longest: float) -> Line:
+        line = _smooth(rng.normal(0, 1, len(top)), rng.uniform(shortest, longest))
+        return line / line.std()
+
+    flat = _smooth(cv2.erode(top[None], np.ones((1, 91), np.uint8))[0], 15)
+    swelling = rng.uniform(0, 0.9) ** 1.5
+    taut = top + (flat - top) * rng.uniform(0.4, 1) - np.median(floor - top) * bump * swelling
+    taut = _smooth(taut, 5)
+    covered = _smooth((bump > 0.5) | (waves(30, 60) > rng.uniform(-1.5, 0.3)), 6)
+    wrinkles = waves(1.5, 4).clip(0) * rng.uniform(0, 2.5)
+    clefts = (waves(6, 18) - rng.uniform(0, 1)).clip(0, 1.3) * rng.uniform(2, 8)
+    image = _moved(image, top, floor, taut + covered * (wrinkles + clefts))
+    if swelling < 0.55 or rng.random() < 0.7:  # a dome is disease even where no membrane shows
+        _draw(image, taut, covered * (0.85 + 0.15 * waves(2, 10)).clip(0, 1), rng)
+    return image
 
 
 def _smooth(line: Line, reach: float) -> Line:
@@ -99,12 +114,15 @@ def _surfaces(image: Any) -> tuple[Line, Line] | None:
     inner = steady(top, 6)
     outer = np.maximum(steady(floor, 30), inner + 4)
     even = np.abs(np.diff(inner[20:-20])).max(initial=0) <= 6
-    return (inner, outer) if even and 14 < np.median(outer - inner) < 0.4 * len(image) else None
+    usual = np.median(outer - inner)
+    inner = np.minimum(inner, outer - 0.6 * usual)  # the pit's own surface is often too dim to find
+    return (inner, outer) if even and 14 < usual < 0.4 * len(image) else None
 
 
 def _moved(image: Any, top: Line, floor: Line, surface: Line) -> Any:
     """With the inner surface moved, and the layers under it stretched to follow."""
-    rows, fixed = np.arange(len(image), dtype=np.float32)[:, None], floor - 0.25 * (floor - top)
+    rows = np.arange(len(image), dtype=np.float32)[:, None]
+    fixed = floor - 0.28 * np.median(floor - top)
     pull = ((fixed - rows) / np.maximum(fixed - surface, 2)).clip(0, 1)
     down = (rows + pull * (top - surface)).astype(np.float32)
     across = np.broadcast_to(np.arange(len(top), dtype=np.float32), down.shape).copy()
@@ -112,5 +130,6 @@ def _moved(image: Any, top: Line, floor: Line, surface: Line) -> Any:
 
 
 def _draw(image: Any, line: Line, strength: Line, rng: Generator) -> None:
-    cover = np.exp(-(((np.arange(len(image))[:, None] - line) / rng.uniform(0.7, 1.4)) ** 2))
-    image += cover * strength * (rng.uniform(170, 255) * rng.uniform(0.8, 1, len(line)) - image)
+    cover = np.exp(-(((np.arange(len(image))[:, None] - line) / rng.uniform(0.8, 2)) ** 2))
+    level = rng.uniform(150, 255) * rng.uniform(1 - rng.uniform(0, 0.35), 1, image.shape)
+    image += cover * strength * (level - image).clip(0)

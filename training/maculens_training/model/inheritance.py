@@ -75,6 +75,18 @@ def inherit(network: Network, earlier: Network) -> None:
             head.get_parameter("context.2.weight")[to] = old.get_parameter("context.2.weight")[of]
 
 
+def is_alike(one: Recipe, other: Recipe) -> bool:
+    same_findings = list(one.vocabulary.findings) == list(other.vocabulary.findings)
+    return same_findings and one.network == other.network
+
+
+def mix(network: Network, earlier: Network, share: float) -> None:
+    """Move each weight that share of the way back to the one that it was trained from."""
+    for name, tensor in network.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.lerp_(earlier.state_dict()[name], share)
+
+
 def _shared(names: list[str], old: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     """Where the names that both lists have stand in each."""
     both = [name for name in names if name in old]

@@ -234,6 +234,8 @@ class Recipe(Record):
     augmentation: Augmentation = Augmentation()
     start_from: str | None = None
     """A checkpoint, a bundle, `fundus` or `oct`, which gives the first weights and nothing else."""
+    keep_start: Share = 0
+    """The share of the first weights that is mixed into the last. The two err in different ways."""
     soft_labels: SoftLabels | None = None
     teachers: tuple[str, ...] = ()
     """Recipes that are trained first. One that is named twice counts twice."""
