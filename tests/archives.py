@@ -52,7 +52,7 @@ class Archive(BaseHTTPRequestHandler):
             {tag: element("UI", uid), "00201208": element("IS", found.count(uid))}
             for uid in dict.fromkeys(found)
         ]
-        start = int(parse_qs(url.query)["offset"][0])
+        start = int(parse_qs(url.query).get("offset", [0])[0])
         page = rows[start : start + 2]  # whatever limit was asked for
         return self.reply(json.dumps(page).encode() if page else b"", JSON, 200 if page else 204)
 

@@ -451,7 +451,6 @@ def test_two_runs_may_draft_the_same_file_and_a_failed_one_leaves_nothing(tmp_pa
         first.write_text("first")
         with artefacts.drafting(path) as second:
             second.write_text("second")
-    with pytest.raises(OutOfTime), artefacts.drafting(tmp_path / "report") as folder:
-        folder.mkdir()
-        raise OutOfTime
+    with pytest.raises(FileExistsError), artefacts.drafting(tmp_path / "report") as folder:
+        [folder.mkdir() for _ in "12"]
     assert ([*tmp_path.iterdir()], path.read_text()) == ([path], "first")

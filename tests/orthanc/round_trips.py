@@ -13,6 +13,8 @@ from pydicom import dcmread, uid
 
 from dicoms import NAME, STUDY, dataset, dicom, item, related, saved, tool
 from generated import fundus, volume
+from maculens.pacs.client import PAGE, Pacs
+from maculens.settings import Settings
 from processes import eventually, listening, serving
 
 ORTHANC, SECRET = "/usr/sbin/Orthanc", "secret"
@@ -120,6 +122,18 @@ def test_a_pulled_study_is_stored_only_when_asked(service, start_orthanc, orthan
             assert service.post(url, params={"store": True}).json()["eyes"] == eyes
             assert len(results(orthanc)) == RESULTS
         assert service.post("/v1/studies/1.2.3/analyze").status_code == 404
+
+
+def test_a_search_finds_more_studies_than_a_page_holds(start_orthanc, orthanc):
+    studies = {uid.generate_uid() for _ in range(PAGE + 5)}
+    settings = Settings(
+        pacs_url="http://127.0.0.1:8042/dicom-web", pacs_username="maculens", pacs_password=SECRET
+    )
+    with start_orthanc(), Pacs(settings) as pacs:
+        for study in studies:
+            file = dicom(SICK[:8, :8], StudyInstanceUID=study, Modality="OP")
+            orthanc.post("/instances", content=file).raise_for_status()
+        assert {found.uid for found in pacs.find_studies(["OP"], None)} == studies
 
 
 def test_a_pacs_killed_midway_loses_and_doubles_nothing(service, start_orthanc, orthanc):

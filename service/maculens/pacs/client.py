@@ -131,13 +131,15 @@ class Pacs:
     def _search(
         self, path: str, query: Mapping[str, str], key: str, *tolerated: int
     ) -> list[Elements]:
-        """A page may be shorter than was asked, so only one with nothing new is the last."""
+        """A page may be shorter than was asked, so only one with nothing new is the last.
+
+        The first has no limit: Orthanc 1.10 applies one before the offset, and so never gives more.
+        """
         rows: dict[str, Elements] = {}
         offset = 0
         while True:
-            reply = self._get(
-                f"{path}?{urlencode({**query, 'limit': PAGE, 'offset': offset})}", 204, *tolerated
-            )
+            paging = {"limit": PAGE, "offset": offset} if offset else {}
+            reply = self._get(f"{path}?{urlencode({**query, **paging})}", 204, *tolerated)
             with _understanding():
                 page = _rows(reply)
                 new = {row.text(key): row for row in page if row.text(key) not in rows}
