@@ -229,3 +229,29 @@ def test_the_furniture_of_an_oct_export_changes_no_diagnosis(shipped, shared):
         ImageOps.invert(scan),
     ):
         assert shipped.analyze(encoded(export)).diagnosis.label == "macular_hole"
+
+
+def test_a_shadow_on_the_macula_stops_clearing_but_hides_no_disease(shipped, shared):
+    def shadowed(image):
+        y, x = np.ogrid[-1 : 1 : image.height * 1j, -1 : 1 : image.width * 1j]
+        light = 1 - 0.7 * np.exp(-(((x**2 + y**2) / 0.12) ** 2))
+        return encoded(Image.fromarray((np.asarray(image) * light[..., None]).astype(np.uint8)))
+
+    with Image.open(shared / "samples" / "full_size" / "idrid_seg_55.jpg") as sick:
+        assert shipped.analyze(shadowed(sick.reduce(4))).diagnosis.label == "dr"
+    assert shipped.analyze(shadowed(RETINA)).referral.required
+    unreadable = (shared / "samples" / "ungradable").iterdir()
+    assert [path.name for path in unreadable if not shipped.analyze(path).referral.required] == []
+
+
+def test_a_florid_disease_is_not_taken_for_a_foreign_picture(shipped, shared):
+    photographs = (shared / "samples" / "full_size").glob("*.jpg")
+    assert "unsupported" not in {shipped.analyze(path, maps="none").status for path in photographs}
+
+
+def test_a_verdict_names_each_urgent_disease_of_an_eye(shipped, shared, make_client):
+    names = ("idrid_seg_55.jpg", "octid_mh1.jpeg")
+    files = [("right", (shared / "samples" / "full_size" / name).read_bytes()) for name in names]
+    study = make_client(models="fundus,oct").post("/v1/analyze/study", files=files).json()
+    words = study["referral"]["sentence"].lower()
+    assert ("macular hole" in words, "diabetic retinopathy" in words) == (True, True)

@@ -206,7 +206,7 @@ def _read_frame(
         encoded = bundle.encode(prepared)
     with stage("head"):
         samples = bundle.sample(encoded, asked.passes or 0)
-        verdict = judge(samples, bundle.manifest, asked, prepared.refusal)
+        verdict = judge(samples, bundle.manifest, asked, photograph.fault_in(prepared))
         return Slice(
             number, verdict, picture, prepared, samples.maps, encoded if asked.explain else {}
         )

@@ -111,9 +111,13 @@ def _eye(instances: Sequence[Instance], side: Laterality, expected: bool) -> Eye
 
 
 def _leading(answers: list[Referral]) -> list[Referral]:
-    """What to say of several images: the gravest finding, and the first thing to take again."""
+    """What to say of several images: the gravest, any other urgent news, and one to take again."""
     found = [each for each in answers if each.action in ("urgent", "refer", "review")]
-    return found[:1] + [each for each in answers if each.action == "retake"][:1]
+    said = found[:1]
+    for each in found[1:]:
+        if each.action == "urgent" and not any({*each.findings} & {*s.findings} for s in said):
+            said.append(each)
+    return said + [each for each in answers if each.action == "retake"][:1]
 
 
 def _lacking(instances: Sequence[Instance], sent: list[int], images: list[Instance]) -> str:

@@ -35,8 +35,8 @@ def refused(refusal: Refusal) -> Verdict:
 def judge(
     samples: Samples, manifest: Manifest, asked: Options, plain_fault: Refusal | None = None
 ) -> Verdict:
-    """`plain_fault` is what was found before the model ran. Such a picture is never read."""
-    if plain_fault:
+    """`plain_fault` is what was found before the model ran. Such a picture is never cleared."""
+    if plain_fault and not plain_fault.unless_referred:
         far = raised_checks(samples.gate_scores - PLAINLY_FOREIGN, manifest)
         foreign = [c for c in far if c.status == "unsupported" and plain_fault.only_of_a_retina]
         return refused(_refusal(foreign[0]) if foreign else plain_fault)
@@ -57,6 +57,8 @@ def judge(
         if not any(findings[n].present and findings[n].confidence >= least for n, least in plain):
             return refused(refusal)
         answer = merged([answer, refer_unread(refusal)])
+    if plain_fault and not answer.required:
+        return refused(plain_fault)
     return Verdict(answer, refusal, findings, passes, DISC_CENTRED in noted)
 
 

@@ -191,7 +191,8 @@ def _pictures(image: Image, width: float, height: float) -> list[Flowable]:
     deciding = next(iter(image.concerning()), None)
     if deciding and (drawn := deciding.map):
         marked = canvas.draw(read_levels(drawn), drawn.box, ring=drawn.peak)
-        caption = f"Lighter: where the model looked for {wording.lower(deciding.display)}."
+        caption = f"Tinted: where the model looked for {wording.lower(deciding.display)}."
+        caption += " The ring marks the peak." if drawn.peak else ""
         shown += [Spacer(0, 2 * mm), _picture(marked, width, height), _text(caption, "small")]
     return [*shown, Spacer(0, 2 * mm)]
 

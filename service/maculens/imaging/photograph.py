@@ -10,7 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from maculens.imaging.preparation import lit_level
+from maculens.imaging.preparation import Prepared, lit_level
 from maculens.imaging.samples import sketch
 from maculens.imaging.source import Picture, Pixels, Refusal
 
@@ -27,6 +27,16 @@ PART_MISSING = Refusal(
     "Realign and retake it, or send the whole photograph.",
     only_of_a_retina=True,
 )
+SHADOW = Refusal(
+    "hidden",
+    "ungradable",
+    "A shadow lies over the middle of the field, and disease could hide there. "
+    "Let the pupil widen, realign and retake it.",
+    only_of_a_retina=True,
+    unless_referred=True,
+)
+# A shadow's red, over a patch too wide to be the fovea: a share of the field's, or a level.
+DEEPEST, DIMMEST = 0.42, 25
 BLACK = 8  # a surround up to this level needs no change
 SKETCH = 128  # the long side at which shapes are judged
 
@@ -35,6 +45,15 @@ def tidy_photograph(picture: Picture) -> Picture:
     picture = _on_black(picture)
     refusal = picture.refusal or _outline_fault(sketch(picture.pixels, SKETCH))
     return replace(picture, refusal=refusal) if refusal else picture
+
+
+def fault_in(prepared: Prepared) -> Refusal | None:
+    """What was plain before, or a shadow: a model that evens out the light cannot see that."""
+    if prepared.refusal or prepared.pixels.shape[2] == 1:
+        return prepared.refusal
+    red = cv2.resize(prepared.pixels, (64, 64))[..., 0]
+    darkest = cv2.blur(red, (13, 13))[24:40, 22:42].min()
+    return SHADOW if darkest < max(DEEPEST * np.median(red[10:54, 10:54]), DIMMEST) else None
 
 
 def _on_black(picture: Picture) -> Picture:

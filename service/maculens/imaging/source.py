@@ -28,6 +28,8 @@ class Refusal:
     """A retake would not help."""
     only_of_a_retina: bool = False
     """It gives way if the gate finds that the picture is of something else."""
+    unless_referred: bool = False
+    """It may be a disease's own doing, so it only stops the picture from being cleared."""
 
 
 @dataclass(frozen=True, eq=False)

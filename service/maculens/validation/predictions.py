@@ -19,6 +19,7 @@ from maculens.bundle.sampling import Scores
 from maculens.datasets.artefacts import NO_DEADLINE, Deadline, fingerprint, read_arrays, tabulate
 from maculens.datasets.cases import Case, patient_weights
 from maculens.imaging.header import Header
+from maculens.imaging.photograph import fault_in
 from maculens.imaging.source import Pixels, Refusal
 
 _REFUSAL = TypeAdapter[Refusal | None](Refusal | None)
@@ -94,7 +95,7 @@ def predict(
             "content": case.content,
             "logits": samples.logits,
             "gate_scores": samples.gate_scores,
-            "refusals": _REFUSAL.dump_json(prepared.refusal),
+            "refusals": _REFUSAL.dump_json(fault_in(prepared)),
             "plain": bundle.plain_logits(encoded),
             "maps": (np.array([*samples.maps.values()]) * 255).round().astype(np.uint8),
             "boxes": prepared.box,
