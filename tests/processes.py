@@ -21,12 +21,16 @@ def free_port():
         return server.getsockname()[1]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def listening(command, port, *, cwd=None, **variables):
     def is_up():
         assert process.poll() is None, f"{command[0]} stopped"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        return is_listening(port)
 
     with subprocess.Popen(list(map(str, command)), cwd=cwd, env=os.environ | variables) as process:
         try:
@@ -36,7 +40,9 @@ def listening(command, port, *, cwd=None, **variables):
             process.kill()
 
 
+@contextmanager
 def serving(port, *arguments, **options):
-    return listening(
-        [sys.executable, "-m", "maculens", "serve", "--port", port, *arguments], port, **options
-    )
+    command = [sys.executable, "-m", "maculens", "serve", "--port", port, *arguments]
+    with listening(command, port, **options) as process:
+        yield process
+    eventually(lambda: not is_listening(port))  # the workers outlive a killed parent for a moment

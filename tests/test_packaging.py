@@ -42,7 +42,8 @@ def test_start_up_stops_with_one_line(tmp_path):
 
 def test_imports_run_one_way(repository):
     order = [
-        *("errors", "notices", "parallel", "imaging", "bundle", "settings", "analysis", "audit"),
+        *("errors", "notices", "allocator", "parallel"),
+        *("imaging", "bundle", "settings", "analysis", "audit"),
         *("documents", "analyzer", "visits", "datasets", "validation", "pacs", "api", "cli"),
     ]
     source = repository / "service" / "maculens"

@@ -91,7 +91,7 @@ def test_compare_scores_each_fold_and_another_source(tmp_path):
         "compare",
         *map(str, sorted(tmp_path.glob("*.toml"))),
         "--folds=2",
-        "--set=schedule.epochs=20",
+        "--set=schedule.epochs=50",
     ]
     arguments += [f"--labels={table}", f"--other={table}", f"--out={tmp_path / 'out'}"]
     assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
