@@ -32,7 +32,6 @@ SHADOW = Refusal(
     "ungradable",
     "A shadow lies over the middle of the field, and disease could hide there. "
     "Let the pupil widen, realign and retake it.",
-    only_of_a_retina=True,
     unless_referred=True,
 )
 # A shadow's red, over a patch too wide to be the fovea: a share of the field's, or a level.

@@ -82,9 +82,10 @@ def is_alike(one: Recipe, other: Recipe) -> bool:
 
 def mix(network: Network, earlier: Network, share: float) -> None:
     """Move each weight that share of the way back to the one that it was trained from."""
+    first = earlier.state_dict()
     for name, tensor in network.state_dict().items():
         if tensor.is_floating_point():
-            tensor.lerp_(earlier.state_dict()[name], share)
+            tensor.lerp_(first[name], share)
 
 
 def _shared(names: list[str], old: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
