@@ -111,7 +111,7 @@ def test_idle_and_half_sent_connections_are_closed(models):
     starts = [
         b"",
         b"POST /v1/analyze HTTP/1.1\r\nHo",
-        b"POST /v1/analyze HTTP/1.1\r\nContent-Length: 9\r\n\r\nx",
+        b"POST /v1/analyze HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\nx",
     ]
     with serving(port := free_port(), "--models", models, MACULENS_IDLE_SECONDS="0.2"):
         for start in starts:
