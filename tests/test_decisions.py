@@ -5,6 +5,7 @@ import pytest
 from scipy.special import logit
 
 from handmade import CHECKS, manifest_of
+from maculens.analysis.clearing import _leading
 from maculens.analysis.decisions import decide_findings, diagnose, grade
 from maculens.analysis.frames import judge
 from maculens.analysis.referral import refer
@@ -208,3 +209,16 @@ def test_a_foreign_picture_is_not_blamed_on_its_quality_unless_that_is_far_worse
     gates = ((2.5, 2), (1.2, 2))  # 1.8 and 0.5 over the limit for being foreign
     causes = [screen(screening(), gate=gate).refusal.cause for gate in gates]
     assert causes == ["foreign", "dark"]
+
+
+def test_two_images_of_an_eye_name_each_urgent_finding_once():
+    cnv, again, hole = (
+        decide("oct", **given)[2]
+        for given in (
+            {"amd": 0.97, "cnv": 0.9},
+            {"amd": 0.97, "cnv": 0.99},
+            {"macular_hole": 0.97, "cnv": 0.9},
+        )
+    )
+    assert {each.action for each in (cnv, again, hole)} == {"urgent"}
+    assert _leading([cnv, again, hole]) == [cnv, hole]

@@ -206,7 +206,8 @@ def _read_frame(
         encoded = bundle.encode(prepared)
     with stage("head"):
         samples = bundle.sample(encoded, asked.passes or 0)
-        verdict = judge(samples, bundle.manifest, asked, photograph.fault_in(prepared))
+        fault = photograph.fault_in(prepared, bundle.manifest.modality)
+        verdict = judge(samples, bundle.manifest, asked, fault)
         return Slice(
             number, verdict, picture, prepared, samples.maps, encoded if asked.explain else {}
         )

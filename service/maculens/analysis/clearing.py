@@ -115,7 +115,7 @@ def _leading(answers: list[Referral]) -> list[Referral]:
     found = [each for each in answers if each.action in ("urgent", "refer", "review")]
     said = found[:1]
     for each in found[1:]:
-        if each.action == "urgent" and not any({*each.findings} & {*s.findings} for s in said):
+        if each.urgent_news.difference(*(earlier.urgent_news for earlier in said)):
             said.append(each)
     return said + [each for each in answers if each.action == "retake"][:1]
 

@@ -64,13 +64,14 @@ def refer(
     priority = max(priorities, key=PRIORITIES.index)
     disease = any(findings[name].present and name not in unconfirmed for name in sure + unsure)
     reasons: dict[Reason, bool] = {"disease": disease, "uncertain": bool(unsure)}
+    said = worth_saying(findings, vocabulary)
     return referral(
         "review" if not sure else "urgent" if priority == "urgent" else "refer",
-        wording.about_findings(*worth_saying(findings, vocabulary), findings, vocabulary),
+        wording.about_findings(*said, findings, vocabulary),
         [reason for reason, holds in reasons.items() if holds],
         priority,
         [name for name, finding in findings.items() if finding.refer],
-    )
+    ).urged_by(name for name in said.sure[:1] if labels[name].priority == "urgent")
 
 
 def worth_saying(findings: Findings, vocabulary: Vocabulary) -> Concerns:
@@ -127,4 +128,4 @@ def merged(referrals: Sequence[Referral], said: Sequence[str] = ()) -> Referral:
         [reason for reason in get_args(Reason) if any(reason in r.reasons for r in referrals)],
         max((each.priority for each in referrals), key=PRIORITIES.index),
         list(dict.fromkeys(name for each in referrals for name in each.findings)),
-    )
+    ).urged_by(name for each in referrals for name in each.urgent_news)

@@ -96,11 +96,21 @@ class Referral(BaseModel):
     reasons: list[Reason]
     findings: list[str] = Field(description="The findings whose `refer` flag is set.")
     _parts: tuple[str, ...] = PrivateAttr(())
+    _urgent: frozenset[str] = PrivateAttr(frozenset())
 
     @property
     def parts(self) -> tuple[str, ...]:
         """What `sentence` was put together from."""
         return self._parts or (self.sentence,)
+
+    @property
+    def urgent_news(self) -> frozenset[str]:
+        """The urgent findings that lead its sentence."""
+        return self._urgent
+
+    def urged_by(self, names: Iterable[str]) -> Self:
+        self._urgent = frozenset(names)
+        return self
 
     def say(self, parts: Iterable[str]) -> Self:
         self._parts = tuple(parts)

@@ -22,7 +22,7 @@ def open_bundles(places: str | os.PathLike[str] | None, runtime: Runtime) -> dic
 
 
 def bundle_names(places: str | os.PathLike[str] | None) -> list[str]:
-    return [read_manifest(folder).name for folder in bundles_in(places)]
+    return [read_manifest(folder, verified=False).name for folder in bundles_in(places)]
 
 
 def bundles_in(places: str | os.PathLike[str] | None) -> list[Path]:

@@ -127,11 +127,11 @@ class Bundle:
             raise BundleError("it declares dropout, but its passes do not differ")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Checked against its graphs, but without opening them."""
+def read_manifest(folder: Path, *, verified: bool = True) -> Manifest:
+    """Without opening its graphs. If `verified`, it is checked against them."""
     with _opening(folder):
         manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-        for name, checksum in manifest.checksums.items():
+        for name, checksum in manifest.checksums.items() if verified else ():
             _verified(folder / name, checksum)
         return manifest
 

@@ -10,6 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from maculens.imaging.header import Modality
 from maculens.imaging.preparation import Prepared, lit_level
 from maculens.imaging.samples import sketch
 from maculens.imaging.source import Picture, Pixels, Refusal
@@ -46,9 +47,9 @@ def tidy_photograph(picture: Picture) -> Picture:
     return replace(picture, refusal=refusal) if refusal else picture
 
 
-def fault_in(prepared: Prepared) -> Refusal | None:
+def fault_in(prepared: Prepared, modality: Modality) -> Refusal | None:
     """What was plain before, or a shadow: a model that evens out the light cannot see that."""
-    if prepared.refusal or prepared.pixels.shape[2] == 1:
+    if prepared.refusal or modality != "fundus" or prepared.pixels.shape[2] == 1:
         return prepared.refusal
     red = cv2.resize(prepared.pixels, (64, 64))[..., 0]
     darkest = cv2.blur(red, (13, 13))[24:40, 22:42].min()

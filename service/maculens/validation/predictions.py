@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter
 
+from maculens import __version__
 from maculens.analysis.answer import answer
 from maculens.analysis.decisions import Flags
 from maculens.analysis.frames import judge
@@ -70,10 +71,10 @@ class Predictions:
 
 
 def graphs_name(manifest: Manifest) -> str:
-    """A hash of all in a bundle that its predictions depend on."""
+    """A hash of all that a bundle's predictions depend on. The refusals are this release's."""
     graphs = {name: value for name, value in manifest.checksums.items() if "relevance" not in name}
     sampling = manifest.sampling.model_dump(exclude={"caution"})
-    return fingerprint(graphs, sampling, manifest.preprocessing)
+    return fingerprint(graphs, sampling, manifest.preprocessing, __version__)
 
 
 def predict(
@@ -95,7 +96,7 @@ def predict(
             "content": case.content,
             "logits": samples.logits,
             "gate_scores": samples.gate_scores,
-            "refusals": _REFUSAL.dump_json(fault_in(prepared)),
+            "refusals": _REFUSAL.dump_json(fault_in(prepared, bundle.manifest.modality)),
             "plain": bundle.plain_logits(encoded),
             "maps": (np.array([*samples.maps.values()]) * 255).round().astype(np.uint8),
             "boxes": prepared.box,
