@@ -272,14 +272,14 @@ def test_a_view_stays_while_others_load_and_when_the_reader_returns(page):
 
 def test_deep_taylor_names_its_class_and_lies_on_top(page):
     upload(page, {"eye": encoded(WELL)})
-    page.get_by_label("Deep Taylor").click()
+    page.get_by_label("Explanation").click()
     expect(page.get_by_role("alert")).to_contain_text("no relevance graph")
-    expect(page.get_by_label("Deep Taylor")).not_to_be_checked()
+    expect(page.get_by_label("Explanation")).not_to_be_checked()
     study = json.loads(saved(page, "Save JSON")[1])
     result = study["instances"][0]["result"]
     result["explanation"] = result["classes"]["amd"]["map"] | {"label": "amd"}
     page.route(STUDIES, lambda route: route.fulfill(json=study))
-    page.get_by_label("Deep Taylor").click()
+    page.get_by_label("Explanation").click()
     expect(page.get_by_label("raise “AMD”. That was not found")).to_be_checked()
     page.get_by_text("findings that were looked for").click()
     page.get_by_label("Drusen").check()

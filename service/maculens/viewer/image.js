@@ -70,13 +70,13 @@ export function imagePanel(result, original, explain) {
     const on = name === deciding && (!frames || !decidingFrames?.length || decidingFrames.includes(map?.frame));
     return map && mapSwitch({ map, display, on, top: 0 });
   };
-  const taylor = { display: "Deep Taylor: the pixels that raise the likeliest class", top: 1 };
+  const taylor = { display: "Explanation: the pixels that raise the likeliest class", top: 1 };
   const explanation = result.diagnosis && mapSwitch(taylor, async (words) => {
     const map = await explain();
     if (!map) return;
     const { display, present, probability } = findings[map.label];
     taylor.map = { ...map, peak: null };
-    words.textContent = `Deep Taylor: the pixels that raise “${display}”` + (present ? "" :
+    words.textContent = `Explanation: the pixels that raise “${display}”` + (present ? "" :
       `. That was not found (${percent(probability)}), so the map shows where the model looked, and no lesion.`);
   });
   const tables = findingTables(result, switchFor);

@@ -81,7 +81,7 @@ def _hidden(image: Image.Image, rng: Generator) -> Image.Image:
     opacity = (255 * (0.7 + depth / rng.uniform(0.08, 0.5)).clip(0, rng.uniform(0.93, 1))).astype(
         np.uint8
     )
-    colour = (rng.uniform(0, 25) if rng.random() < 0.6 else rng.uniform(200, 255)) * np.array(
+    colour = (rng.uniform(0, 25) if rng.random() < 0.6 else rng.uniform(120, 255)) * np.array(
         [1, 0.9, 0.8]
     )
     cover = Image.fromarray(opacity).resize(image.size, Image.Resampling.BILINEAR)

@@ -22,14 +22,14 @@ class Normaliser(nn.Module):
         self.bounds = (-4.0, 4.0) if local_contrast else (-2.0, 2.45)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        image = pixels.permute(0, 3, 1, 2).float() / 255
+        image = pixels.permute(0, 3, 1, 2).float()
         if not self.local_contrast:
-            return (image - 0.45) / 0.225
+            return (image - 0.45 * 255) / (0.225 * 255)
         # Dividing by the local mean removes a camera's colour cast and uneven lighting.
-        lit = (image[:, :1] * 25 - 0.6).clamp(0, 1)
+        lit = (image[:, :1] * (25 / 255) - 0.6).clamp(0, 1)
         light = _blur(image * lit) / (_blur(lit) + 1e-3)
         light = _enlarge(light, image.shape[2:])
-        contrast = (image - light) / (light + 0.12) * lit
+        contrast = (image - light) / (light + 0.12 * 255) * lit
         return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(
             *self.bounds
         )
@@ -57,7 +57,7 @@ class Trunk(nn.Module):
 
     def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
         super().__init__()
-        self.stages, self.width = design.stages, channels
+        self.stages, self.width, self.magnify = design.stages, channels, design.magnify
         self.backbone = None
         if design.trunk:
             self.backbone = timm.create_model(
@@ -81,6 +81,8 @@ class Trunk(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The head's features, and each of the backbone's levels."""
+        if self.magnify > 1:
+            image = F.interpolate(image, scale_factor=self.magnify, mode="bilinear")
         levels = [image] if self.backbone is None else self.backbone(image)
         if not self.projections:
             return levels[-1], levels
@@ -174,8 +176,7 @@ class Encoder(nn.Module):
         # Normalisation hides exposure and colour from the backbone, and the gate needs both.
         grid = pixels[:, ::8, ::8].float() / 255
         colour = [grid.mean((1, 2)), grid.square().mean((1, 2)), grid.sqrt().mean((1, 2))]
-        # For a mean, onnxruntime would first copy the whole level into another layout.
-        pooled = [F.avg_pool2d(each, each.shape[2:]).flatten(1) for each in (*levels, *middles)]
+        pooled = [*map(_means, levels), *(middle.mean((2, 3)) for middle in middles)]
         kept = [] if self._level is None else [levels[self._level]]
         return features, torch.cat([*colour, *pooled], 1), *kept
 
@@ -183,3 +184,10 @@ class Encoder(nn.Module):
 def _middle(level: Tensor) -> Tensor:
     rows, columns = (side // 3 for side in level.shape[2:])
     return level[..., rows : level.shape[2] - rows, columns : level.shape[3] - columns]
+
+
+def _means(level: Tensor) -> Tensor:
+    """onnxruntime keeps channels in blocks of 16. It pools whole blocks fast, and others slowly."""
+    if level.shape[1] % 16:
+        return level.mean((2, 3))
+    return F.avg_pool2d(level, level.shape[2:]).flatten(1)
