@@ -27,7 +27,6 @@ from maculens_training import stages
 from maculens_training.data.anomalies import with_anomaly
 from maculens_training.data.augmentation import augment
 from maculens_training.data.batches import Batches, chances_of
-from maculens_training.data.blemishes import with_blemish
 from maculens_training.data.crops import cut_crops, transplant
 from maculens_training.data.index import Tables
 from maculens_training.data.targets import with_assumptions, with_soft_labels
@@ -274,37 +273,6 @@ def test_a_drawn_disease_changes_the_retina_and_leaves_a_blank_scan_alone():
     ]
     assert all(0.001 < change.mean() < 0.2 for change in changes)
     assert with_anomaly(scan * 0, np.random.default_rng(0)) is None
-
-
-def test_a_blemish_makes_only_a_healthy_photograph_abnormal(cases):
-    classes = tomllib.loads(RECIPE)["vocabulary"]["classes"]
-    classes["abnormal"] = {"display": "Abnormal", "definition": "Any disease.", "catch_all": True}
-    settings = {"vocabulary": {"classes": classes}, "composites": 0, "crops": False}
-    well, sick = (replace(cases[0], labels=np.full(3, n, np.float32), masks={}) for n in (0, 1))
-
-    def batch(case, share):
-        return Batches([case], recipe_with(blemishes=share, **settings))[0]
-
-    np.testing.assert_equal(batch(well, 1).labels[0].numpy(), [np.nan, 1, np.nan])
-    assert batch(sick, 1).labels.all()
-    assert not batch(well, 0).labels.any()
-    pixels = np.asarray(fundus(side=512))
-    for seed in range(12):
-        change = np.abs(with_blemish(pixels, np.random.default_rng(seed)) - pixels.astype(int))
-        assert 0.003 < (change.max(2) > 8).mean() < 0.25
-        assert not change[pixels.max(2) == 0].any()
-
-
-def test_a_magnified_network_has_finer_maps_of_the_same_place(run, cases, tmp_path):
-    recipe = recipe_with(network={"magnify": 1.25})
-    network = checkpoints.read_checkpoint(run / "checkpoint.pt", recipe)
-    folder = export_stage(loop.Fitted(network, tmp_path / "fit.pt"), None, "", cases[:2])
-    analysis = Analyzer(folder).analyze(encoded(fundus(900, spot=(0.35, 0.65))), explain=True)
-    cells = np.asarray(read_levels(analysis.lesions["drusen"].map))
-    assert cells.shape == (10, 10)
-    assert divmod(int(cells.argmax()), 10) == pytest.approx((6, 3), abs=1.5)
-    heat = np.asarray(read_levels(analysis.explanation))
-    assert heat[34:50, 14:30].mean() > 3 * heat.mean()
 
 
 def test_a_student_learns_from_a_teacher_with_no_labels(run, cases, tmp_path):

@@ -14,12 +14,10 @@ from maculens.datasets.cases import Case, patient_weights
 from maculens.imaging.source import Pixels
 from maculens_training.data.anomalies import beside_fovea, with_anomaly
 from maculens_training.data.augmentation import augment
-from maculens_training.data.blemishes import with_blemish
 from maculens_training.data.crops import Masks, transplant
 from maculens_training.recipes.schema import Recipe
 
 CLEAN_SOURCES = 0.25  # of the images that crops are cut from: those with none of the lesions
-HEALTHY = 0.1  # an assumed label for "abnormal" may be this high
 RARE = 21  # images: a smaller group is drawn no more often than one of this size
 COVERED = 96  # of 255: a pixel that a mask covers this much is lesion
 
@@ -111,10 +109,6 @@ class Batches(Dataset[Batch]):
                 is_class = np.arange(len(labels)) < len(self.recipe.vocabulary.classes)
                 labels[given] = np.where(is_class, 1, np.nan)[given]
                 labels[[self.names.index(name) for name in copied]] = 1
-        if self.recipe.blemishes and rng.random() < self.recipe.blemishes:
-            general = np.array([name == self.recipe.vocabulary.catch_all for name in self.names])
-            if labels[general] < HEALTHY:
-                pixels, labels[:] = with_blemish(pixels, rng), np.where(general, 1, np.nan)
         healthy = NORMAL in self.names and labels[self.names.index(NORMAL)] == 1
         if healthy and rng.random() < self.recipe.beside_fovea:
             pixels = beside_fovea(pixels, rng)

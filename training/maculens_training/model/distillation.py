@@ -37,7 +37,7 @@ class Teachers(nn.Module):
             taught_logits, taught_cells = teacher.eval()(images)
             answers.append(F.smooth_l1_loss(self._level(own_logits), self._level(taught_logits)))
             if teacher in self.mapping:
-                if (crops := teacher.recipe.crops) and teacher.recipe.network.magnify == 1:
+                if crops := teacher.recipe.crops:
                     tiled = tiled_cells(teacher, images, crops.size_at(step), taught_cells.shape[2])
                     present = taught_logits[:, -len(self.outlined) :].sigmoid() * self.outlined
                     taught_cells = torch.lerp(taught_cells, tiled, TILED * present[..., None])

@@ -57,7 +57,7 @@ class Trunk(nn.Module):
 
     def __init__(self, design: Architecture, channels: int, *, pretrained: bool) -> None:
         super().__init__()
-        self.stages, self.width, self.magnify = design.stages, channels, design.magnify
+        self.stages, self.width = design.stages, channels
         self.backbone = None
         if design.trunk:
             self.backbone = timm.create_model(
@@ -81,8 +81,6 @@ class Trunk(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The head's features, and each of the backbone's levels."""
-        if self.magnify > 1:
-            image = F.interpolate(image, scale_factor=self.magnify, mode="bilinear")
         levels = [image] if self.backbone is None else self.backbone(image)
         if not self.projections:
             return levels[-1], levels

@@ -38,7 +38,6 @@ LEARNING = {
     "beside_fovea",
     "composites",
     "anomalies",
-    "blemishes",
     "assumptions",
 }
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -71,8 +70,6 @@ class Architecture(Record):
     head: Literal["maps", "plain_maps", "dense"] = "maps"
     """`plain_maps` is the published A+L head: no projection, and an unconstrained FC layer."""
     local_contrast: bool = False
-    magnify: float = Field(1, ge=1, le=2)
-    """Enlarges the input, so that a small lesion spans more of the trunk's first filters."""
     local_lesions: bool = False
     """Keeps the coarser levels, which blur a map, out of the channels that lesion maps read."""
     width: PositiveInt = 256
@@ -249,8 +246,6 @@ class Recipe(Record):
     """The chance that a healthy photograph gets a few of another's masked lesions."""
     beside_fovea: Share = 0
     """The chance that a healthy B-scan is redrawn as a slice that misses the fovea."""
-    blemishes: Share = 0
-    """The share of healthy photographs that get a gross lesion, which teaches the catch-all."""
     anomalies: Share = 0
     """The chance that a healthy B-scan gets a drawn disease, and teaches the catch-all class."""
     assumptions: tuple[Assumption, ...] = ()
@@ -284,10 +279,6 @@ class Recipe(Record):
         teaches_other = self.anomalies or (self.gate and self.gate.unknown_margin)
         if teaches_other and not (vocabulary.exclusive and vocabulary.catch_all):
             raise ValueError("anomalies and unknown_margin need an exclusive catch-all class")
-        if self.outlines and network.magnify > 1:
-            raise ValueError("outlines need whole cells: enlarge the input in place of magnify")
-        if self.blemishes and not (vocabulary.catch_all and self.preprocessing.mode == "RGB"):
-            raise ValueError("blemishes need colour, and a catch-all class")
         for assumption in self.assumptions:
             if unknown := {*assumption.labels, *assumption.unknown} - set(vocabulary.findings):
                 raise ValueError(f"an assumption names no finding: {sorted(unknown)}")
