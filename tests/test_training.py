@@ -33,7 +33,7 @@ from maculens_training.data.targets import with_assumptions, with_soft_labels
 from maculens_training.export.bundle import check_agreement
 from maculens_training.model import checkpoints, loop
 from maculens_training.model.distillation import tiled_cells
-from maculens_training.model.inheritance import read_network
+from maculens_training.model.inheritance import can_mix, mix, read_network
 from maculens_training.model.loss import exclusive_loss, image_loss
 from maculens_training.model.network import Network
 from maculens_training.recipes.schema import Recipe, read_recipe
@@ -442,8 +442,17 @@ def test_a_share_of_the_first_weights_can_be_mixed_into_the_last(run, table, tmp
     first, last = read_network(run / "checkpoint.pt").head.maps.weight, trained()
     assert not torch.allclose(first, last, atol=1e-4)
     torch.testing.assert_close(trained(keep_start=0.25), 0.25 * first + 0.75 * last)
-    with pytest.raises(TrainingError, match="same network and findings"):
+    with pytest.raises(TrainingError, match="this network and each finding"):
         train_bundle(recipe_with(keep_start=0.25), Tables(table), tmp_path)
+
+
+def test_weights_are_mixed_by_finding_where_one_was_dropped():
+    lesions = tomllib.loads(RECIPE)["vocabulary"]["lesions"]
+    wider = recipe_with(vocabulary={"lesions": {"scar": lesions["drusen"], **lesions}})
+    earlier, network = Network(wider), Network(recipe_with())
+    assert (can_mix(network.recipe, wider), can_mix(wider, network.recipe)) == (True, False)
+    mix(network, earlier, 1)
+    torch.testing.assert_close(network.head.maps.weight, earlier.head.maps.weight[[0, 2]])
 
 
 def test_two_runs_may_draft_the_same_file_and_a_failed_one_leaves_nothing(tmp_path):

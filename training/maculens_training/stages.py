@@ -31,7 +31,7 @@ from maculens_training.gate.checks import unfitted_checks, with_limits
 from maculens_training.gate.examples import plan_examples, summarise
 from maculens_training.gate.network import Gate, fit_gate
 from maculens_training.model import checkpoints
-from maculens_training.model.inheritance import is_alike, mix, read_network
+from maculens_training.model.inheritance import can_mix, mix, read_network
 from maculens_training.model.loop import Fitted, fit
 from maculens_training.model.network import Network
 from maculens_training.model.processes import process_group
@@ -74,8 +74,8 @@ def train_bundle(
             recipe = with_own_provenance(
                 indexed.recipe, everything, earlier.recipe if earlier else None
             )
-            if recipe.keep_start and not (earlier and is_alike(earlier.recipe, recipe)):
-                raise TrainingError("keep_start needs a start with the same network and findings.")
+            if recipe.keep_start and not (earlier and can_mix(recipe, earlier.recipe)):
+                raise TrainingError("keep_start needs a start with this network and each finding.")
             training = [
                 with_assumptions(c, recipe) for c in in_split(indexed.cases, *recipe.rows.fit_on)
             ]

@@ -75,14 +75,16 @@ def inherit(network: Network, earlier: Network) -> None:
             head.get_parameter("context.2.weight")[to] = old.get_parameter("context.2.weight")[of]
 
 
-def is_alike(one: Recipe, other: Recipe) -> bool:
-    same_findings = list(one.vocabulary.findings) == list(other.vocabulary.findings)
-    return same_findings and one.network == other.network
+def can_mix(recipe: Recipe, earlier: Recipe) -> bool:
+    """Whether each of the recipe's weights has one to start from."""
+    known = set(recipe.vocabulary.findings) <= set(earlier.vocabulary.findings)
+    return known and recipe.network == earlier.network
 
 
 def mix(network: Network, earlier: Network, share: float) -> None:
     """Move each weight that share of the way back to the one that it was trained from."""
-    first = earlier.state_dict()
+    inherit(start := Network(network.recipe), earlier)
+    first = start.state_dict()
     for name, tensor in network.state_dict().items():
         if tensor.is_floating_point():
             tensor.lerp_(first[name], share)
