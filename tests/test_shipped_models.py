@@ -140,12 +140,11 @@ def unmet(*row):
         # What the models reach, which no later one may fall below.
         ("fundus", "odir", 0.73, 0.125),
         ("fundus", "idrid", 0.78, 0.085),
-        ("oct", "octid", 0.95, 0.03),
+        ("oct", "octid", 0.95, 0.015),
         ("oct", "kermany", 0.98, 0.01),
         # What they should reach.
         unmet("fundus", "odir", 0.7, 0.08),
         unmet("fundus", "idrid", 0.8, 0.03),
-        unmet("oct", "octid", 0.9, 0.015),
     ],
 )
 def test_healthy_eyes_are_cleared_and_diseased_ones_are_not(
@@ -247,6 +246,12 @@ def test_a_shadow_on_the_macula_stops_clearing_but_hides_no_disease(shipped, sha
 def test_a_florid_disease_is_not_taken_for_a_foreign_picture(shipped, shared):
     photographs = (shared / "samples" / "full_size").glob("*.jpg")
     assert "unsupported" not in {shipped.analyze(path, maps="none").status for path in photographs}
+
+
+@pytest.mark.parametrize("name", ["odir_651_left", "odir_847_right"], ids=["bleed", "scars"])
+def test_a_gross_lesion_that_no_class_claims_is_not_cleared(shipped, shared, name):
+    analysis = shipped.analyze(shared / "data" / "fundus" / "images" / f"{name}.jpg")
+    assert analysis.classes["abnormal"].refer
 
 
 def test_a_verdict_names_each_urgent_disease_of_an_eye(shipped, shared, make_client):
