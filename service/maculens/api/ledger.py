@@ -53,7 +53,8 @@ class Ledger:
 
     def each(self, name: Hashable) -> list[float]:
         """For the processes that are running."""
-        return list(self._table[self._table[:, 0] > 0, self._columns[name]])
+        pids, values = (self._table[:, column].tolist() for column in (0, self._columns[name]))
+        return [value for pid, value in zip(pids, values, strict=True) if pid]
 
     def total(self, name: Hashable) -> float:
         return float(sum(self._table[:, self._columns[name]].tolist()))
