@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -30,6 +31,7 @@ from maculens.imaging.source import Limits, Picture, Refusal, Source
 from maculens.parallel import Budget, OrderedPool
 
 PREVIEW_SIDE, FRAME_PREVIEW_SIDE = 2048, 640
+HASHED_ASIDE = 2_000_000  # bytes, from which hashing beside the decoder repays a thread
 NO_MODEL = "no_model"
 KINDS = {"fundus": "a colour fundus photograph", "oct": "an OCT B-scan"}
 Stage = Callable[[str], AbstractContextManager[object]]
@@ -62,6 +64,7 @@ class Analyzer:
         """How many threads keep the cores busy: one that waits for a GPU leaves its core idle."""
         cores = neighbours.cores if neighbours else 0  # a lone volume has the whole machine
         self._frame_pool = OrderedPool(max(self.callers, cores), "frames")
+        self._hashing = ThreadPoolExecutor(self.callers, "hashes")
         self.memory: Admission = Budget(self.limits.decoding_bytes)
 
     @property
@@ -95,20 +98,21 @@ class Analyzer:
         if exclusion := source.header.exclusion:
             detail = f"This is not {' or '.join(KINDS.values())} of the macula. {exclusion.reason}"
             refusal = Refusal("dicom_tags", "unsupported", detail)
-            return unanswered(refusal, _identity(source, source, asked))
+            return unanswered(refusal, _identity(source, source, asked, _sha256(source)))
         with self.memory.taking(source.memory(self._frame_pool.ahead + 2)), self._runtime.busy():
             return self._read(source, asked, stage, canvases)
 
     def _read(
         self, source: Source, asked: Options, stage: Stage, canvases: Canvases | None
     ) -> Analysis:
-        pictures = source.frames()
+        pictures, large = source.frames(), sum(map(len, source.parts)) > HASHED_ASIDE
+        digest = self._hashing.submit(_sha256, source) if large else None
         with stage("decode"):
             first = next(pictures)
             modality, tidied = recognise(first)
         if source.count > 1 and source.header.modality == "oct":
             modality = "oct"  # a black first frame says nothing
-        known = _identity(source, first, asked)
+        known = _identity(source, first, asked, digest.result() if digest else _sha256(source))
         known["preview"] = render_preview(first, PREVIEW_SIDE) if asked.preview else None
         if canvases is not None:
             canvases[1] = Canvas(first)
@@ -213,14 +217,20 @@ def _read_frame(
         )
 
 
-def _identity(source: Source, size: Source | Picture, asked: Options) -> dict[str, Any]:
+def _sha256(source: Source) -> str:
     digest = hashlib.sha256()
     for part in source.parts:
         digest.update(part)
+    return digest.hexdigest()
+
+
+def _identity(
+    source: Source, size: Source | Picture, asked: Options, sha256: str
+) -> dict[str, Any]:
     return {
         "laterality": source.header.laterality or asked.laterality,
         "source": SourceImage(
-            sha256=digest.hexdigest(),
+            sha256=sha256,
             width=size.width,
             height=size.height,
             sop_instance_uid=source.header.instance_uid or None,
