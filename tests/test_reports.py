@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydicom import dcmread
 
 from dicoms import NAME, STUDY, dicom, tool
-from generated import encoded, fundus, volume
+from generated import b_scan, encoded, fundus, volume
 from handmade import label, manifest_of
 from maculens.bundle.manifest import Manifest
 from maculens.documents.secondary_capture import secondary_capture
@@ -115,6 +115,13 @@ def study(client, accept, **about):
 def pages(reply):
     with pypdfium2.PdfDocument(reply.content) as document:
         return [" ".join(page.get_textpage().get_text_range().split()) for page in document]
+
+
+@pytest.mark.parametrize(("with_photograph", "warned"), [(False, True), (True, False)])
+def test_the_pdf_says_when_an_eye_has_only_single_b_scans(client, with_photograph, warned):
+    files = [("left", encoded(image)) for image in [b_scan(), *[fundus()] * with_photograph]]
+    reply = client.post("/v1/analyze/study", files=files, headers={"accept": "application/pdf"})
+    assert ("does not show the rest of the macula" in pages(reply)[0]) is warned
 
 
 def test_every_document_says_the_same_sentence(client, tmp_path):

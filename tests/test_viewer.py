@@ -329,3 +329,16 @@ def test_the_api_page_needs_no_other_host_and_gives_a_whole_dicom_report(page, u
     expect(page.get_by_text("Download file")).to_be_visible()
     data = bytes(page.evaluate("async () => [...new Uint8Array(await blob.arrayBuffer())]"))
     assert dcmread(io.BytesIO(data)).PatientName == "Müller^Jürgen"
+
+
+def test_the_explanation_of_a_possible_finding_does_not_deny_it(page):
+    upload(page, {"eye": encoded(WELL)})
+    study = json.loads(saved(page, "Save JSON")[1])
+    result = study["instances"][0]["result"]
+    result["classes"]["amd"]["uncertain"] = True
+    result["explanation"] = result["classes"]["amd"]["map"] | {"label": "amd"}
+    page.route(STUDIES, lambda route: route.fulfill(json=study))
+    page.reload()
+    upload(page, {"eye": encoded(WELL)})
+    page.get_by_label("Explanation").click()
+    expect(page.get_by_label("raise “AMD”. That is possible")).to_be_checked()

@@ -176,6 +176,8 @@ def _eye(visit: Visit, side: Laterality) -> list[Flowable]:
         column.append(Table(rows, [WIDTH / 2 - 122, 50, 58], style=lines, hAlign="LEFT"))
     if not rows or "ungradable" in eye.referral.reasons:
         column.append(_text(eye.referral.sentence))
+    if all(visit.images[place].instance.kind == "b_scan" for place in eye.images):
+        column.append(_text(wording.ONE_B_SCAN))
     grades = image.result.grades.values() if image.result and not image.result.cause else ()
     return column + [_text(wording.about_grade(grade)) for grade in grades if grade.value and rows]
 
@@ -191,7 +193,7 @@ def _pictures(image: Image, width: float, height: float) -> list[Flowable]:
     deciding = next(iter(image.concerning()), None)
     if deciding and (drawn := deciding.map):
         marked = canvas.draw(read_levels(drawn), drawn.box, ring=drawn.peak)
-        caption = f"Tinted: where the model looked for {wording.lower(deciding.display)}."
+        caption = f"Tinted: what most suggests {wording.lower(deciding.display)}."
         caption += " The ring marks the peak." if drawn.peak else ""
         shown += [Spacer(0, 2 * mm), _picture(marked, width, height), _text(caption, "small")]
     return [*shown, Spacer(0, 2 * mm)]

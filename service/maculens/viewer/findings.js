@@ -55,9 +55,9 @@ export function findingTables(result, switchFor) {
       "details", {},
       html("summary", {}, `${others.length} ${flagged.length ? "further " : ""}findings that were looked for`),
       table(others, switchFor),
-      html("p", { class: "quiet" },
-        `Ranges hold 90% of ${result.passes} dropout passes. Histograms run from 0 to 100%: ` +
-        "the dotted line is the median, and the solid line the threshold for a confident answer."),
     ),
+    html("p", { class: "quiet" },
+      `Ranges hold 90% of ${result.passes} dropout passes. Histograms run from 0 to 100%: ` +
+      "the dotted line is the median, and the solid line the threshold for a confident answer."),
   ];
 }

@@ -74,10 +74,11 @@ export function imagePanel(result, original, explain) {
   const explanation = result.diagnosis && mapSwitch(taylor, async (words) => {
     const map = await explain();
     if (!map) return;
-    const { display, present, probability } = findings[map.label];
+    const { display, present, uncertain, probability } = findings[map.label];
     taylor.map = { ...map, peak: null };
-    words.textContent = `Explanation: the pixels that raise “${display}”` + (present ? "" :
-      `. That was not found (${percent(probability)}), so the map shows where the model looked, and no lesion.`);
+    words.textContent = `Explanation: the pixels that raise “${display}”` + (present ? "" : uncertain
+      ? `. That is possible (${percent(probability)}): look at the marked places.`
+      : `. That was not found (${percent(probability)}), so the map need not mark a lesion.`);
   });
   const tables = findingTables(result, switchFor);
   const pictured = original || result.preview;
