@@ -16,7 +16,8 @@ from PIL import Image, ImageOps
 from generated import b_scan, deep, distance, encoded, fundus, tiff
 from maculens.errors import DamagedImage, ImageTooLarge, RequestError
 from maculens.imaging.decoding import decode, open_source
-from maculens.imaging.preparation import Preprocessing, prepare
+from maculens.imaging.photograph import SHADOW, fault_in
+from maculens.imaging.preparation import Prepared, Preprocessing, prepare
 from maculens.imaging.source import Limits
 
 COLOUR = ImageOps.expand(fundus(spot=(0.3, 0.6)), (30, 0, 2, 0))
@@ -238,3 +239,10 @@ def test_a_damaged_png_leaves_no_memory_behind(damage):
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 5 * np.asarray(COLOUR).nbytes
+
+
+def test_a_dark_middle_is_a_shadow_in_a_photograph_but_not_in_a_colour_b_scan():
+    pixels = np.full((128, 128, 3), 150, np.uint8)
+    pixels[44:84, 44:84] = 10
+    prepared = Prepared(pixels, (0, 0, 128, 128))
+    assert (fault_in(prepared, "fundus"), fault_in(prepared, "oct")) == (SHADOW, None)
