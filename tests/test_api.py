@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 from generated import encoded, fundus
+from maculens.analyzer import HASHED_ASIDE
 from maculens.api.app import bare_app
 from maculens.api.postman import postman_collection
 from maculens.settings import Settings
@@ -266,3 +268,11 @@ def test_an_open_address_needs_keys_or_a_gateway():
     with pytest.raises(ValueError, match="MACULENS_API_KEYS"):
         Settings(host="0.0.0.0")
     assert Settings(host="0.0.0.0", gateway_auth=True).keys == []
+
+
+@pytest.mark.parametrize(("side", "large"), [(128, False), (900, True)])
+def test_the_source_hash_is_that_of_the_file_whatever_its_size(client, side, large):
+    data = encoded(fundus(side=side), "BMP")
+    assert (len(data) > HASHED_ASIDE) is large
+    source = client.post("/v1/analyze", content=data).json()["source"]
+    assert source["sha256"] == hashlib.sha256(data).hexdigest()
