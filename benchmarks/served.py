@@ -39,7 +39,8 @@ class Server:
         return reply
 
     def cpu_seconds(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in self._processes())
+        """From each process's own clock, since /proc counts in steps of 10 ms."""
+        return sum(time.clock_gettime(~each.pid << 3 | 2) for each in self._processes())
 
     def megabytes(self, field: str = "VmRSS") -> float:
         """The largest worker's resident memory now, or with VmHWM at its highest."""

@@ -4,6 +4,7 @@ The rules work on arrays whose last axis is the findings, so that calibration ru
 over thousands of stored images at once.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -92,10 +93,11 @@ def decide_findings(
 
 def _quantiles(passes: Scores, shares: tuple[float, ...]) -> Scores:
     """Over the last axis but one. `np.quantile` takes five times as long on one image."""
-    ordered = np.moveaxis(np.sort(passes, axis=-2), -2, 0)
-    place = np.array(shares) * (len(ordered) - 1)
-    below, above = ordered[np.floor(place).astype(int)], ordered[np.ceil(place).astype(int)]
-    return np.asarray(below + ((above - below).T * (place % 1)).T, np.float64).round(4)
+    ordered, found = np.sort(passes, axis=-2), []
+    for place in (share * (passes.shape[-2] - 1) for share in shares):
+        below, above = ordered[..., math.floor(place), :], ordered[..., math.ceil(place), :]
+        found.append(below + (above - below) * np.float64(place % 1))
+    return np.array(found).round(4)
 
 
 def leading_class(findings: Findings, vocabulary: Vocabulary) -> str:

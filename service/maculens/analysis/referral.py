@@ -27,7 +27,7 @@ class Concerns(NamedTuple):
 
 
 def concerns_in(findings: Findings, vocabulary: Vocabulary) -> Concerns:
-    labels = vocabulary.findings
+    labels, catch_all = vocabulary.findings, vocabulary.catch_all
     flags = np.array([(findings[name].present, findings[name].uncertain) for name in labels]).T
     found, doubted = (
         [name for name, flag in zip(labels, each, strict=True) if flag]
@@ -38,7 +38,7 @@ def concerns_in(findings: Findings, vocabulary: Vocabulary) -> Concerns:
         doubted = [max(others, key=lambda name: findings[name].probability)]
 
     def weight(name: str) -> tuple[bool, ...] | tuple[float, ...]:
-        finding, named = findings[name], name != vocabulary.catch_all
+        finding, named = findings[name], name != catch_all
         urgent = finding.present and labels[name].priority == "urgent"
         return urgent, named, finding.present, name in vocabulary.classes, finding.probability
 
@@ -51,7 +51,7 @@ def refer(
     findings: Findings, vocabulary: Vocabulary, unconfirmed: Collection[str] = ()
 ) -> Referral:
     """`unconfirmed` findings are present on too few B-scans to count as disease."""
-    sure, unsure = concerns_in(findings, vocabulary)
+    sure, unsure = found = concerns_in(findings, vocabulary)
     if not sure and not unsure:
         return referral("none", wording.about_nothing(findings, vocabulary))
     labels = vocabulary.findings
@@ -64,7 +64,7 @@ def refer(
     priority = max(priorities, key=PRIORITIES.index)
     disease = any(findings[name].present and name not in unconfirmed for name in sure + unsure)
     reasons: dict[Reason, bool] = {"disease": disease, "uncertain": bool(unsure)}
-    said = worth_saying(findings, vocabulary)
+    said = worth_saying(findings, vocabulary, found)
     return referral(
         "review" if not sure else "urgent" if priority == "urgent" else "refer",
         wording.about_findings(*said, findings, vocabulary),
@@ -74,8 +74,10 @@ def refer(
     ).urged_by(name for name in said.sure[:1] if labels[name].priority == "urgent")
 
 
-def worth_saying(findings: Findings, vocabulary: Vocabulary) -> Concerns:
-    sure, unsure = concerns_in(findings, vocabulary)
+def worth_saying(
+    findings: Findings, vocabulary: Vocabulary, found: Concerns | None = None
+) -> Concerns:
+    sure, unsure = found or concerns_in(findings, vocabulary)
     said = _pruned(sure, [], findings, vocabulary)
     return Concerns(said, _pruned(unsure, said, findings, vocabulary)[:MOST_NAMED])
 

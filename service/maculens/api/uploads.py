@@ -36,11 +36,7 @@ def form_of(
         return Form([Upload(part.body.getvalue()) for part in parts], {})
     form, strays = Form([], {}), []
     for part in parts:
-        field, name, data = (
-            part.parameter("name") or "",
-            part.parameter("filename"),
-            part.body.getvalue(),
-        )
+        (field, name), data = part.names(), part.body.getvalue()
         if name == "" and not data:  # a browser's file input, left empty
             continue
         if field in files:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from maculens.analysis.results import ActivationMap
 from maculens.bundle.sampling import Scores
 from maculens.imaging.samples import resized
-from maculens.imaging.source import Box, Picture
+from maculens.imaging.source import Box, Picture, Pixels
 
 OVERLAY_SIDE = 512
 CYAN = (0, 229, 255)  # absent from a retina, and distinct from its red for colour-blind readers
@@ -57,11 +57,19 @@ def render_map(
 ) -> ActivationMap:
     levels = (cells * 255).round().astype(np.uint8)
     return ActivationMap(
-        png=base64.b64encode(imagecodecs.png_encode(levels, 1)).decode(),
+        png=base64.b64encode(_png_of(levels)).decode(),
         box=box,
         frame=frame,
         peak=_peak(cells, box) if present else None,
         overlay=encode_jpeg(canvas.draw(Image.fromarray(levels), box, colour)) if canvas else None,
+    )
+
+
+def _png_of(levels: Pixels) -> bytes:
+    """One filter and runs alone: a tenth larger than the best, in half of the time."""
+    png = imagecodecs.PNG
+    return bytes(
+        imagecodecs.png_encode(levels, 1, strategy=png.STRATEGY.RLE, filter=png.FILTER.SUB)
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import cv2
 import numpy as np
 
-from maculens.imaging.samples import percentiles
+from maculens.imaging.samples import percentiles, runs
 from maculens.imaging.source import Box, Picture, Pixels, Refusal
 
 SEVERAL = Refusal(
@@ -99,18 +99,14 @@ def _panels(small: Pixels, box: Box, depth: int) -> Iterator[Box]:
 
 def _spans(view: Pixels, *, seams: bool) -> list[tuple[int, int]]:
     """The runs of columns that lie between plain ones, and between seams."""
-    plain = (
-        cv2.reduce(view, 0, cv2.REDUCE_MAX).ravel() - cv2.reduce(view, 0, cv2.REDUCE_MIN).ravel()
-    )
-    content = plain > 7
+    content = view.max(0) - view.min(0) > 7
     if seams:  # never across the picture, where a flat retina's surface would pass for one
         # A seam is a step along most of its length, with none three columns to either side.
         steps = cv2.threshold(cv2.absdiff(view[:, 2:], view[:, :-2]), 24, 1, cv2.THRESH_BINARY)[1]
         share = cv2.reduce(steps, 0, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel()
         padded = np.pad(share, 3)
         content[1:-1] &= (share < 0.6) | (np.maximum(padded[:-6], padded[6:]) > 0.4 * share)
-    edges = np.flatnonzero(np.diff(content, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
+    return runs(content)
 
 
 def _is_negative(body: Pixels) -> bool:
@@ -189,7 +185,9 @@ def _negated(picture: Picture) -> Picture:
 
 def _has_two_bands(body: Pixels) -> bool:
     """Two scans one above the other, with no line between them."""
-    middle = np.sort(body[:, ::8], axis=1)[:, body.shape[1] // 16, None]
+    middle = np.sort(body[:, ::8].astype(np.int32), axis=1)[:, body.shape[1] // 16, None].astype(
+        np.uint8
+    )
     thinnest = np.ones((max(len(body) // 40, 3), 1), np.uint8)  # a scale bar is no retina
     rows = cv2.morphologyEx(middle - middle.min(), cv2.MORPH_OPEN, thinnest).ravel()
     peaks = np.minimum(np.maximum.accumulate(rows), np.maximum.accumulate(rows[::-1])[::-1])

@@ -62,6 +62,8 @@ def from_rainbow(pixels: Pixels, scale: int) -> Pixels:
 def without_drawing(pixels: Pixels) -> Pixels:
     """Grey, with calipers and segmentation lines painted over from the tissue around them."""
     red, green, blue = cv2.split(pixels)
+    if not (cv2.norm(red, green, cv2.NORM_INF) or cv2.norm(red, blue, cv2.NORM_INF)):
+        return np.asarray(red)
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     chroma = cv2.subtract(cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue))
     drawn = cv2.threshold(chroma, 40, 1, cv2.THRESH_BINARY)[1]

@@ -12,7 +12,7 @@ import numpy as np
 
 from maculens.imaging.header import Modality
 from maculens.imaging.preparation import Prepared, lit_level
-from maculens.imaging.samples import sketch
+from maculens.imaging.samples import percentiles, sketch
 from maculens.imaging.source import Picture, Pixels, Refusal
 
 SEVERAL = Refusal(
@@ -42,8 +42,10 @@ SKETCH = 128  # the long side at which shapes are judged
 
 
 def tidy_photograph(picture: Picture) -> Picture:
-    picture = _on_black(picture)
-    refusal = picture.refusal or _outline_fault(sketch(picture.pixels, SKETCH))
+    if _surround(small := sketch(picture.pixels, SKETCH)):
+        picture = _on_black(picture)
+        small = sketch(picture.pixels, SKETCH)
+    refusal = picture.refusal or _outline_fault(small)
     return replace(picture, refusal=refusal) if refusal else picture
 
 
@@ -51,15 +53,14 @@ def fault_in(prepared: Prepared, modality: Modality) -> Refusal | None:
     """What was plain before, or a shadow: a model that evens out the light cannot see that."""
     if prepared.refusal or modality != "fundus" or prepared.pixels.shape[2] == 1:
         return prepared.refusal
-    red = cv2.resize(prepared.pixels, (64, 64))[..., 0]
+    red = np.asarray(cv2.resize(prepared.pixels, (64, 64))[..., 0], np.uint8)
+    usual = percentiles(red[10:54, 10:54], 50)[0]
     darkest = cv2.blur(red, (13, 13))[24:40, 22:42].min()
-    return SHADOW if darkest < max(DEEPEST * np.median(red[10:54, 10:54]), DIMMEST) else None
+    return SHADOW if darkest < max(DEEPEST * usual, DIMMEST) else None
 
 
 def _on_black(picture: Picture) -> Picture:
     """Blacken a white or grey surround, and what frames it, as the mount of a slide does."""
-    if not _surround(sketch(picture.pixels, SKETCH)):
-        return picture
     pixels = picture.pixels.copy()
     for _ in range(3):
         if not (found := _surround(pixels)):
@@ -80,7 +81,7 @@ def _surround(pixels: Pixels) -> tuple[Pixels, Any, float] | None:
     reach = max(min(width, height) // 32, 2)
     ends = (slice(1, 1 + reach), slice(-1 - reach, -1))
     corners = np.concatenate([part[y, x].reshape(-1, 3) for y in ends for x in ends])
-    if (corners.max(1) <= BLACK).mean() > 0.4:
+    if np.count_nonzero(corners.max(1) <= BLACK) > 0.4 * len(corners):
         return None
     colour = np.median(corners, axis=0)
     spread = float(np.quantile(np.abs(corners - colour).max(1), 0.7))  # one may hold a label

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from maculens.imaging.samples import percentiles, resized
+from maculens.imaging.samples import percentiles, resized, runs
 from maculens.imaging.source import Box, Picture, Pixels, Refusal
 
 
@@ -99,10 +99,7 @@ def _field_of_view(red: Pixels) -> Box | None:
 
 
 def _widest_run(counts: NDArray[Any]) -> tuple[int, int]:
-    edges = np.flatnonzero(np.diff(counts > 0.08 * counts.max(), prepend=False, append=False))
-    starts, ends = edges[::2], edges[1::2]
-    widest = np.argmax(ends - starts)
-    return int(starts[widest]), int(ends[widest])
+    return max(runs(counts > 0.08 * counts.max()), key=lambda run: run[1] - run[0])
 
 
 def _flat_margins(grey: Pixels) -> Box | None:

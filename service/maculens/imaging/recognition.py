@@ -4,6 +4,7 @@ Whether it is a retina at all is left to the bundle's gate.
 """
 
 from dataclasses import replace
+from statistics import median
 
 import cv2
 import numpy as np
@@ -59,4 +60,4 @@ def _is_filtered(sample: Pixels) -> bool:
     """Subtracting the local colour leaves every neighbourhood mid-grey, in every channel."""
     middle = sample[12:36, 12:36]
     blocks = cv2.resize(middle, (3, 3), interpolation=cv2.INTER_AREA).astype(np.int16)
-    return bool(np.median(np.abs(blocks - 128).max(2)) < 10 and middle.std() > 1)
+    return bool(median(np.abs(blocks - 128).max(2).ravel().tolist()) < 10 and middle.std() > 1)

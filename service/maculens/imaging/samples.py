@@ -1,6 +1,7 @@
 """Arrays of samples: to 8 bits from any depth, and to smaller sizes."""
 
 import math
+from bisect import bisect
 from typing import Any
 
 import cv2
@@ -59,10 +60,21 @@ def between(values: NDArray[Any], low: float, high: float) -> Pixels:
 
 def percentiles(levels: Pixels, *shares: float) -> NDArray[np.float64]:
     """As `np.percentile`, from a histogram, which is several times faster."""
-    below = np.bincount(levels.ravel(), minlength=256).cumsum()
-    place = np.array(shares) / 100 * (below[-1] - 1)
-    low, high = np.searchsorted(below, (np.floor(place), np.ceil(place)), side="right")
-    return np.asarray(low + (high - low) * (place % 1))
+    counts = cv2.calcHist([levels.reshape(len(levels), -1)], [0], None, [256], [0, 256])
+    below, found = counts.cumsum(dtype=np.float64).data, []
+    for share in shares:
+        place = share / 100 * (float(below[-1]) - 1)
+        low, high = bisect(below, math.floor(place)), bisect(below, math.ceil(place))
+        found.append(low + (high - low) * (place % 1))
+    return np.array(found)
+
+
+def runs(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """Where each stretch of true flags starts and ends."""
+    framed = np.zeros(len(flags) + 2, bool)
+    framed[1:-1] = flags
+    edges = (framed[1:] != framed[:-1]).nonzero()[0].tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def halved(pixels: Pixels) -> Pixels:

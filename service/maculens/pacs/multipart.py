@@ -23,11 +23,15 @@ class Part:
     head: bytearray = field(default_factory=bytearray)
     body: io.BytesIO = field(default_factory=io.BytesIO)
 
-    def parameter(self, name: str) -> str | None:
-        """Of its Content-Disposition: `name` or `filename`."""
+    def names(self) -> tuple[str, str | None]:
+        """The field's and the file's, from its Content-Disposition."""
         headers = HeaderParser().parsestr(self.head.decode(errors="replace"))
-        value = headers.get_param(name, header="content-disposition")
-        return collapse_rfc2231_value(value) if isinstance(value, tuple) else value
+        given = dict(reversed(headers.get_params([], "content-disposition")))
+        field, file = (
+            collapse_rfc2231_value(value) if isinstance(value, tuple) else value
+            for value in map(given.get, ("name", "filename"))
+        )
+        return field or "", file
 
 
 def splitter_for(content_type: str) -> "Splitter | None":
