@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, get_args
-
-from pydantic import ValidationError
 
 from maculens.analysis.answer import answer, unanswered
 from maculens.analysis.frames import judge, refused
@@ -21,7 +19,7 @@ from maculens.bundle.runtime import Device, Neighbours, Runtime
 from maculens.bundle.vocabulary import Vocabulary
 from maculens.documents.maps import Canvas, render_preview
 from maculens.documents.rendering import add_maps
-from maculens.errors import InvalidOption, describe
+from maculens.errors import InvalidOption, valid_options
 from maculens.imaging import photograph
 from maculens.imaging.decoding import open_source
 from maculens.imaging.header import Modality
@@ -160,11 +158,8 @@ class Analyzer:
     def vocabulary_of(self, analysis: Analysis) -> Vocabulary | None:
         return self.bundles[analysis.model.name].manifest.vocabulary if analysis.model else None
 
-    def check_options(self, options: dict[str, Any]) -> Options:
-        try:
-            asked = Options.model_validate(options)
-        except ValidationError as error:
-            raise InvalidOption(describe(error.errors())) from None
+    def check_options(self, options: Mapping[str, Any]) -> Options:
+        asked = valid_options(Options, options)
         if asked.model is not None:
             if asked.model not in self.bundles:
                 raise InvalidOption(f"model: must be one of {', '.join(self.bundles)}")

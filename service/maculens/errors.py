@@ -14,7 +14,11 @@ No message quotes an upload's name or content, since either may identify a patie
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+M = TypeVar("M", bound=BaseModel)
 
 
 def describe(faults: Iterable[Mapping[str, Any]]) -> str:
@@ -23,6 +27,13 @@ def describe(faults: Iterable[Mapping[str, Any]]) -> str:
         ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
         for fault in faults
     )
+
+
+def valid_options(kind: type[M], given: Mapping[str, Any]) -> M:
+    try:
+        return kind.model_validate(dict(given))
+    except ValidationError as error:
+        raise InvalidOption(describe(error.errors())) from None
 
 
 class MaculensError(Exception):

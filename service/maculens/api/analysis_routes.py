@@ -1,9 +1,8 @@
 """Images in, results out."""
 
 import json
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, Field
 
 from maculens.analysis.results import Analysis, Options, Problem
@@ -11,7 +10,7 @@ from maculens.analysis.study import Instance
 from maculens.api.admission import Job
 from maculens.api.negotiation import DICOM, FHIR, JSON, answers_in_json, preferred
 from maculens.api.problems import documented
-from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies
+from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies, query_of
 from maculens.api.service import CurrentService, json_reply
 from maculens.api.uploads import Form, Upload
 from maculens.documents.fhir import image_bundle
@@ -31,18 +30,17 @@ class Batch(BaseModel):
     "/analyze",
     response_model=Analysis,
     responses=other_replies(DICOM, FHIR) | _PROBLEMS,
-    openapi_extra=form_body(
+    openapi_extra=query_of(Options)
+    | form_body(
         "ImageForm", {"file": FILE}, "file", **{"application/octet-stream": {"schema": FILE}}
     ),
 )
-async def analyze(
-    request: Request, options: Annotated[Options, Query()], service: CurrentService
-) -> Response:
+async def analyze(request: Request, service: CurrentService) -> Response:
     """Analyse a fundus photograph, B-scan or OCT volume, sent as the field `file` or as the body.
 
     `Accept` chooses between JSON, a DICOM structured report and a FHIR bundle.
     """
-    service.analyzer.check_options(dict(options))
+    options = service.analyzer.check_options(request.query_params)
     media_type = preferred(request, JSON, DICOM, FHIR)
 
     def plan(form: Form) -> Job:
@@ -80,14 +78,12 @@ async def analyze(
     "/analyze/batch",
     response_model=Batch,
     responses=_PROBLEMS,
-    openapi_extra=form_body("BatchForm", {"file": FILES}, "file"),
+    openapi_extra=query_of(Options) | form_body("BatchForm", {"file": FILES}, "file"),
     dependencies=[Depends(answers_in_json)],
 )
-async def analyze_batch(
-    request: Request, options: Annotated[Options, Query()], service: CurrentService
-) -> Response:
+async def analyze_batch(request: Request, service: CurrentService) -> Response:
     """Analyse each `file` field. A bad file gets a problem in its place, and fails no other."""
-    service.analyzer.check_options(dict(options))
+    options = service.analyzer.check_options(request.query_params)
 
     def plan(form: Form) -> Job:
         asked = service.options(request, options, form)

@@ -31,6 +31,8 @@ def bare_app() -> FastAPI:
         description=NOTICE,
         docs_url=None,
         redoc_url=None,
+        # It would hand URLs and errors' messages, which can name a patient, to any OpenTelemetry.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
     for router in (

@@ -7,7 +7,7 @@ from datetime import date
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from maculens.analysis.clearing import SIDES
 from maculens.analysis.results import Options
@@ -15,13 +15,13 @@ from maculens.analysis.study import Study, StudyIdentity, identity_of
 from maculens.api.admission import Job
 from maculens.api.negotiation import DICOM, FHIR, JSON, PDF, answers_in_json, preferred
 from maculens.api.problems import documented
-from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies
+from maculens.api.schemas import FILE, FILES, attachment, form_body, other_replies, query_of
 from maculens.api.service import CurrentService, json_reply
 from maculens.api.uploads import Form
 from maculens.documents.codes import derived_uid
 from maculens.documents.fhir import study_bundle
 from maculens.documents.visit import Visit
-from maculens.errors import InvalidOption, describe
+from maculens.errors import InvalidOption, valid_options
 from maculens.imaging.decoding import header_in
 from maculens.imaging.header import Laterality
 from maculens.visits import Visits
@@ -66,28 +66,25 @@ def expected_eyes(eyes: Laterality | None) -> Collection[Laterality]:
     "/analyze/study",
     response_model=Study,
     responses=other_replies(*REPORTS) | documented(408, 413, 422, 503),
-    openapi_extra=form_body(
+    openapi_extra=query_of(StudyOptions)
+    | form_body(
         "StudyForm",
         dict.fromkeys(_FIELDS, FILES)
         | {name: {"type": "string"} for name in ("patient_id", "patient_name", "date")},
     ),
 )
-async def analyze_uploaded_study(
-    request: Request, options: Annotated[StudyOptions, Query()], service: CurrentService
-) -> Response:
+async def analyze_uploaded_study(request: Request, service: CurrentService) -> Response:
     """Answer for one patient. Send images as `left` and `right`, or as `file` if they are tagged.
 
     `Accept` chooses between JSON, a PDF, a FHIR bundle and a DICOM structured report.
     """
+    options = valid_options(StudyOptions, request.query_params)
     queried = service.analyzer.check_options(options.model_dump(exclude={"eyes"}))
     media_type = preferred(request, JSON, *REPORTS)
 
     def plan(form: Form) -> Job:
         asked = service.options(request, queried, form)
-        try:
-            about = About.model_validate({"eyes": options.eyes} | form.fields)
-        except ValidationError as error:
-            raise InvalidOption(describe(error.errors())) from None
+        about = valid_options(About, {"eyes": options.eyes} | form.fields)
         if asked.laterality or options.eyes not in (None, about.eyes):
             raise InvalidOption(
                 "laterality, eyes: send images as left and right, and give eyes once"
