@@ -8,7 +8,7 @@ from handmade import CHECKS, manifest_of
 from maculens.analysis.clearing import _leading
 from maculens.analysis.decisions import decide_findings, diagnose, grade
 from maculens.analysis.frames import judge
-from maculens.analysis.referral import refer
+from maculens.analysis.referral import merged, refer, referral
 from maculens.analysis.results import Options
 from maculens.bundle.manifest import Manifest
 from maculens.bundle.model import Samples
@@ -165,6 +165,8 @@ def screen(manifest, gate=(0, -1), **given):
 )
 def test_the_action_and_its_sentence(given, action, priority, sentence):
     referral = screen(screening(), **given).referral
+    if (action, priority) == ("refer", "undetermined"):
+        sentence += " The model cannot tell how urgent it is, so do not take it as routine."
     assert (referral.action, referral.priority, referral.sentence) == (action, priority, sentence)
 
 
@@ -222,3 +224,10 @@ def test_two_images_of_an_eye_name_each_urgent_finding_once():
     )
     assert {each.action for each in (cnv, again, hole)} == {"urgent"}
     assert _leading([cnv, again, hole]) == [cnv, hole]
+
+
+@pytest.mark.parametrize(("other", "times"), [("refer", 1), ("urgent", 0)])
+def test_an_open_priority_is_said_once_and_never_beside_an_urgent_one(other, times):
+    open_one = referral("refer", "Something.", ["disease"], "undetermined")
+    second = referral(other, "Another.", ["disease"], "urgent" if other == "urgent" else None)
+    assert merged([open_one, second]).sentence.count("do not take it as routine") == times

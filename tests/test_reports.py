@@ -118,10 +118,12 @@ def pages(reply):
 
 
 @pytest.mark.parametrize(("with_photograph", "warned"), [(False, True), (True, False)])
-def test_the_pdf_says_when_an_eye_has_only_single_b_scans(client, with_photograph, warned):
+def test_a_report_says_when_an_eye_is_cleared_on_single_b_scans(client, with_photograph, warned):
     files = [("left", encoded(image)) for image in [b_scan(), *[fundus()] * with_photograph]]
     reply = client.post("/v1/analyze/study", files=files, headers={"accept": "application/pdf"})
-    assert ("does not show the rest of the macula" in pages(reply)[0]) is warned
+    verdict = client.post("/v1/analyze/study", files=files).json()["referral"]["sentence"]
+    for text in (" ".join(pages(reply)[0].split()), verdict):
+        assert ("does not show the rest of the macula" in text) is warned
 
 
 def test_every_document_says_the_same_sentence(client, tmp_path):

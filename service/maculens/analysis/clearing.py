@@ -97,6 +97,7 @@ def _eye(instances: Sequence[Instance], side: Laterality, expected: bool) -> Eye
     if answers and not any(each.required for each in answers):
         sentence = max((each.sentence for each in answers), key=lambda s: "referral" in s)
         said = [sentence.replace(" in this image", "")]
+        said += [wording.ONE_B_SCAN] * all(image.kind == "b_scan" for image in gradable)
     pictured = images or any(instances[n].note for n in sent)
     order = sorted(places, key=lambda n: not any(instances[n] is image for image in standing))
     return Eye(

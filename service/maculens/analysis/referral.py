@@ -109,15 +109,19 @@ def referral(
     priority: Priority | None = None,
     findings: Sequence[str] = (),
 ) -> Referral:
+    priority = priority or ("none" if action == "none" else "undetermined")
+    parts = [said] if isinstance(said, str) else [p for p in said if p != wording.NOT_ROUTINE]
+    if (action, priority) == ("refer", "undetermined"):
+        parts.append(wording.Aside(wording.NOT_ROUTINE))
     return Referral(
         required=action != "none",
         action=action,
         title=wording.TITLES[action],
         sentence="",
-        priority=priority or ("none" if action == "none" else "undetermined"),
+        priority=priority,
         reasons=list(reasons),
         findings=list(findings),
-    ).say([said] if isinstance(said, str) else said)
+    ).say(parts)
 
 
 def merged(referrals: Sequence[Referral], said: Sequence[str] = ()) -> Referral:

@@ -28,6 +28,7 @@ UNNAMED = "An abnormality that this model does not name"
 THIS_IMAGE_ONLY = "This result speaks for this image only."
 THIS_STUDY_ONLY = "This report speaks for this study's images only."
 ONE_B_SCAN = "One B-scan does not show the rest of the macula."
+NOT_ROUTINE = "The model cannot tell how urgent it is, so do not take it as routine."
 OFF_MACULA = "It is centred on the disc or the periphery, and does not show the macula well."
 BOTH_EYES = "Its frames are of both eyes. Each frame's own eye is given with it."
 _UNASSESSED = {"ped": "pigment epithelial detachment", "others": "other lesions"}

@@ -176,8 +176,6 @@ def _eye(visit: Visit, side: Laterality) -> list[Flowable]:
         column.append(Table(rows, [WIDTH / 2 - 122, 50, 58], style=lines, hAlign="LEFT"))
     if not rows or "ungradable" in eye.referral.reasons:
         column.append(_text(eye.referral.sentence))
-    if all(visit.images[place].instance.kind == "b_scan" for place in eye.images):
-        column.append(_text(wording.ONE_B_SCAN))
     grades = image.result.grades.values() if image.result and not image.result.cause else ()
     return column + [_text(wording.about_grade(grade)) for grade in grades if grade.value and rows]
 
