@@ -22,7 +22,6 @@ from PIL import Image, ImageOps
 from pydicom import uid
 
 import studies
-from clients import closed_loop
 from maculens import Analyzer
 from served import form, related, serve
 from studies import dicom
@@ -93,7 +92,6 @@ def without_a_server(photograph: Path) -> Iterator[tuple[str, float]]:
 def main(photograph: Path, b_scan: Path) -> None:
     print("| Request | MB | Median, ms |\n|---|---|---|")
     with serve() as server:
-        closed_loop([server], [photograph.read_bytes()], 4, 3, reconnect=True)  # every worker is up
         for name, path, body, headers in requests(photograph.read_bytes(), b_scan.read_bytes()):
             times: list[float] = []
             while len(times) < 3 or (len(times) < 12 and sum(times) < 3):

@@ -88,10 +88,17 @@ def started(
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def serve(*prefix: str, **variables: str) -> AbstractContextManager[Server]:
-    """Maculens, under a command such as taskset if one is given."""
+@contextmanager
+def serve(*prefix: str, **variables: str) -> Iterator[Server]:
+    """Maculens with every worker up, under a command such as taskset if one is given."""
     command = [*prefix, sys.executable, "-m", "maculens", "serve", "--port"]
-    return started(lambda port: [*command, port], "/health/ready", "/v1/analyze", variables)
+    with started(lambda port: [*command, port], "/health/ready", "/v1/analyze", variables) as up:
+        # The first to be ready answers the probe. The rest are ready when they stop working.
+        before = 0.0
+        while (used := up.cpu_seconds()) - before > 0.02:
+            before = used
+            time.sleep(0.2)
+        yield up
 
 
 def serve_peer(

@@ -38,7 +38,6 @@ def workers(files: list[bytes]) -> Iterator[list[str]]:
     for name, settings in setups.items():
         with ExitStack() as stack:
             servers = [stack.enter_context(serve(**variables)) for variables in settings]
-            closed_loop(servers, files, CLIENTS, 3, reconnect=True)  # until every worker is up
             yield [name, f"{closed_loop(servers, files, CLIENTS, 2 * SECONDS).rate():.1f}"]
 
 

@@ -276,3 +276,18 @@ def test_the_source_hash_is_that_of_the_file_whatever_its_size(client, side, lar
     assert (len(data) > HASHED_ASIDE) is large
     source = client.post("/v1/analyze", content=data).json()["source"]
     assert source["sha256"] == hashlib.sha256(data).hexdigest()
+
+
+def test_no_request_reaches_an_installed_opentelemetry(client, monkeypatch):
+    """A cluster may inject one, and a URL can name a patient."""
+    trace = pytest.importorskip("opentelemetry.trace", reason="this FastAPI has no telemetry")
+    asked = []
+
+    class Recording(trace.TracerProvider):
+        def get_tracer(self, *names, **_):
+            asked.append(names)
+            return trace.NoOpTracer()
+
+    monkeypatch.setattr(trace, "get_tracer_provider", Recording)
+    assert client.post("/v1/analyze?name=Roe", content=b"").status_code == 422
+    assert asked == []
