@@ -12,6 +12,7 @@ from maculens_training.data.anomalies import beside_fovea
 from maculens_training.data.augmentation import augment
 from maculens_training.model import network as networks
 from maculens_training.model.folding import fold_statistics
+from maculens_training.model.heads import _mean_of_highest
 from maculens_training.model.loss import binary_loss, outline_loss
 from maculens_training.recipes.schema import Augmentation, read_recipe
 
@@ -82,3 +83,20 @@ def test_glare_brightens_the_field_and_leaves_its_surround_black():
         glared, _ = augment(picture, settings, np.random.default_rng(seed))
         assert glared.mean() > picture.mean() + 1
         assert glared[:6, :6].max() <= picture[:6].max() + 1
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7])
+def test_the_tournament_finds_the_highest_values_with_ties(count):
+    torch.manual_seed(count)
+    values = torch.randint(12, (8 * count, 5, 200)).float()
+    wanted = values.topk(count, 0).values.mean(0)
+    torch.testing.assert_close(_mean_of_highest(values, count), wanted)
+
+
+@torch.no_grad()
+def test_the_exported_trunk_gives_the_trained_features_with_their_channels_last():
+    torch.manual_seed(0)
+    network = networks.Network(read_recipe("fundus")).eval()
+    pixels = torch.tensor(np.asarray(fundus(side=160))[None, :96])
+    features, _ = network.encode(network.normaliser(pixels))
+    torch.testing.assert_close(networks.Encoder(network)(pixels)[0], features.permute(0, 2, 3, 1))

@@ -463,3 +463,13 @@ def test_two_runs_may_draft_the_same_file_and_a_failed_one_leaves_nothing(tmp_pa
     with pytest.raises(FileExistsError), artefacts.drafting(tmp_path / "report") as folder:
         [folder.mkdir() for _ in "12"]
     assert ([*tmp_path.iterdir()], path.read_text()) == ([path], "first")
+
+
+def test_a_run_removes_the_drafts_of_one_that_was_killed_long_ago(tmp_path):
+    old, recent = (tmp_path / f".draft-{name}-fit.pt" for name in "ab")
+    for path in (old, recent, finished := tmp_path / "fit.pt"):
+        path.touch()
+    for path in (old, finished):
+        os.utime(path, (0, 0))
+    artefacts.remove_abandoned_drafts(tmp_path)
+    assert {*tmp_path.iterdir()} == {recent, finished}

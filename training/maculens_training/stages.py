@@ -1,4 +1,4 @@
-"""`maculens train`: index, fit, gate, export, predict, calibrate, report.
+"""`maculens train`: index, fit, prune, gate, export, predict, calibrate, report.
 
 Each stage leaves one artefact in `stages/`, named by a hash of what it was made from, and is
 skipped when that exists. So a run can stop at any moment, and a change redoes only what it touches.
@@ -16,7 +16,14 @@ from maculens.bundle.folders import write_manifest
 from maculens.bundle.manifest import Manifest
 from maculens.bundle.model import MANIFEST, Bundle
 from maculens.bundle.runtime import Runtime
-from maculens.datasets.artefacts import NO_DEADLINE, Deadline, drafting, fingerprint, tabulate
+from maculens.datasets.artefacts import (
+    NO_DEADLINE,
+    Deadline,
+    drafting,
+    fingerprint,
+    remove_abandoned_drafts,
+    tabulate,
+)
 from maculens.datasets.cases import Case, in_split, witnesses
 from maculens.errors import TrainingError
 from maculens.validation.calibration import calibrate
@@ -31,10 +38,12 @@ from maculens_training.gate.checks import unfitted_checks, with_limits
 from maculens_training.gate.examples import plan_examples, summarise
 from maculens_training.gate.network import Gate, fit_gate
 from maculens_training.model import checkpoints
+from maculens_training.model.expansions import blocks_of
 from maculens_training.model.inheritance import can_mix, mix, read_network
 from maculens_training.model.loop import Fitted, fit
 from maculens_training.model.network import Network
 from maculens_training.model.processes import process_group
+from maculens_training.model.pruning import prune
 from maculens_training.recipes.schema import Recipe, read_recipe
 
 _LIMITS = {
@@ -61,12 +70,16 @@ def train_bundle(
     Of several processes, only the first goes on after training. The others return None.
     """
     stages, start = out / "stages", start_from or (recipe.start_from and Path(recipe.start_from))
+    remove_abandoned_drafts(stages)
     earlier = read_network(start) if start else None
     if earlier and earlier.recipe.modality != recipe.modality:
         raise TrainingError(f"{start} does not read {recipe.modality} images.")
     if earlier and start_from and not start_from.is_file():  # what belongs to a bundle's weights
         design = {n: getattr(earlier.recipe, n) for n in ("network", "preprocessing", "maps")}
         recipe = Recipe.model_validate(dict(recipe) | design)
+    elif earlier:
+        pruned = recipe.network.model_copy(update={"expansions": earlier.recipe.network.expansions})
+        recipe = recipe.model_copy(update={"network": pruned})
     with process_group() as process:
         with process.first_then_others():
             indexed = index_tables(recipe, tables, out, deadline, narrow=not teachers)
@@ -76,6 +89,8 @@ def train_bundle(
             )
             if recipe.keep_start and not (earlier and can_mix(recipe, earlier.recipe)):
                 raise TrainingError("keep_start needs a start with this network and each finding.")
+            if recipe.pruning:  # a mistake in it must not wait for the end of training
+                blocks_of(Network(recipe), len(recipe.pruning.expansions))
             training = [
                 with_assumptions(c, recipe) for c in in_split(indexed.cases, *recipe.rows.fit_on)
             ]
@@ -94,10 +109,11 @@ def train_bundle(
             validation=validation,
             deadline=deadline,
         )
+        if earlier and recipe.keep_start:
+            fitted = _mix_stage(fitted, earlier)
+        fitted = prune(fitted, training, validation, deadline)
     if process.rank > 0:
         return None
-    if earlier and recipe.keep_start:
-        fitted = _mix_stage(fitted, earlier)
     shutil.copyfile(fitted.checkpoint, out / "checkpoint.pt")
     if indexed.split_by_patient:
         _write_split(indexed.cases, out / "split.csv")
@@ -111,6 +127,7 @@ def train_bundle(
         "teachers": list(dict.fromkeys(each.recipe.network.trunk for each in taught_by)),
         "started_from": earlier and f"{earlier.recipe.name} {earlier.recipe.version}",
         "keep_start": recipe.keep_start,
+        "pruning": recipe.pruning and recipe.pruning.model_dump(mode="json"),
         "soft_labels": describe_soft_labels(recipe),
         "split_by_patient": indexed.split_by_patient,
         "witnesses": witnesses(training),

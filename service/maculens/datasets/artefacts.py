@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from maculens.parallel import OrderedPool
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
 SAVE_EVERY = 60  # seconds: the most work that a kill can cost
+ABANDONED_AFTER = 86_400
 
 
 class Deadline:
@@ -59,8 +60,20 @@ def drafting(path: Path) -> Iterator[Path]:
         yield draft
         draft.replace(path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """A run that is killed leaves its draft. A recent one may be another run's."""
+    for draft in folder.glob(".draft-*"):
+        with suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > ABANDONED_AFTER:
+                _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
 
 
 def read_arrays(path: Path) -> Arrays:

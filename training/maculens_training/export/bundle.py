@@ -39,6 +39,7 @@ class _SampledHead(nn.Module):
     def forward(self, features: Tensor, *masks: Tensor) -> tuple[Tensor, ...]:
         if isinstance(self.head, DenseHead):
             return (self.head(features, *masks)[0],)
+        features = features.permute(0, 3, 1, 2)
         logits, cells = self.head.sample(features, *masks) if masks else self.head(features)
         maps = cells.reshape(-1, *features.shape[2:]) / self.settings.temperature
         if self.settings.halo:

@@ -41,7 +41,7 @@ class Teachers(nn.Module):
                     tiled = tiled_cells(teacher, images, crops.size_at(step), taught_cells.shape[2])
                     present = taught_logits[:, -len(self.outlined) :].sigmoid() * self.outlined
                     taught_cells = torch.lerp(taught_cells, tiled, TILED * present[..., None])
-                maps.append(_map_loss(own_cells, taught_cells.clamp(min=FAINTEST)))
+                maps.append(map_loss(own_cells, taught_cells.clamp(min=FAINTEST)))
         loss = 1.5 * torch.stack(answers).mean()
         return loss + torch.stack(maps).mean() if maps else loss
 
@@ -73,7 +73,7 @@ def tiled_cells(network: Network, images: Tensor, size: int, cells: int) -> Tens
     return whole[..., : height // stride, : width // stride].flatten(2)
 
 
-def _map_loss(cells: Tensor, taught: Tensor) -> Tensor:
+def map_loss(cells: Tensor, taught: Tensor) -> Tensor:
     """Closest where either network sees something."""
     if cells.shape != taught.shape:
         raise TrainingError("A teacher's maps have another size than this recipe's.")

@@ -1,6 +1,6 @@
 """What follows the trunk: features and dropout masks to logits, and to maps where there are any."""
 
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from maculens.bundle.manifest import Dropout
 from maculens.bundle.vocabulary import Vocabulary
 from maculens_training.recipes.schema import Architecture
 
-CONTENDERS = 8  # for each cell that is pooled
+CONTENDERS = 8  # for each cell that is pooled: a power of two
 
 
 def local_channels(design: Architecture, width: int) -> Tensor:
@@ -19,6 +19,18 @@ def local_channels(design: Architecture, width: int) -> Tensor:
 
 def pool(cells: Tensor, top_k: int) -> Tensor:
     return cells.topk(min(top_k, cells.shape[-1]), sorted=False).values.mean(-1)
+
+
+def _mean_of_highest(values: Tensor, count: int) -> Tensor:
+    """Along a first axis of `count` times a power of two. onnxruntime's TopK goes row by row."""
+    ranks = list(values.chunk(count))
+    while len(ranks[0]) > 1:
+        for i, j in combinations(range(count), 2):
+            ranks[i], ranks[j] = ranks[i].maximum(ranks[j]), ranks[i].minimum(ranks[j])
+        # Of two sorted lists, one's best against the other's worst leaves the best of both.
+        first, second = zip(*(rank.chunk(2) for rank in ranks), strict=True)
+        ranks = list(map(torch.maximum, first, reversed(second)))
+    return torch.cat(ranks).mean(0)
 
 
 def he_uniform(*layers: nn.Module) -> None:
@@ -67,7 +79,8 @@ class MapHead(nn.Module):
         for mask in masks:
             weights = weights * mask[:, None]
         cells = weights @ features.flatten(2).squeeze(0) + self.maps.bias[:, None]
-        return self._logits(cells, features, *masks), cells
+        pooled = pool(cells, self.design.top_k)
+        return self._logits(pooled, features, *masks), cells
 
     def sample(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """One image under many masks: each pass's logits, and the mean of their maps.
@@ -75,19 +88,24 @@ class MapHead(nn.Module):
         Only a map's highest cells are pooled, so the passes read only its contenders.
         """
         weights, bias = self.maps.weight * self.readable, self.maps.bias[:, None]
-        cells = features.flatten(2).squeeze(0)
-        count = min(CONTENDERS * self.design.top_k, cells.shape[1])
-        maps = (weights * mask.mean(0)) @ cells
-        contenders = cells.T[maps.topk(count, sorted=False).indices] * weights[:, None]
-        passes = F.linear(mask, contenders.flatten(0, 1)).reshape(-1, len(weights), count)
-        return self._logits(passes + bias, features, mask), maps + bias
+        cells, top_k = features.permute(0, 2, 3, 1).flatten(0, 2), self.design.top_k
+        if len(cells) < CONTENDERS * top_k:
+            logits, each = self(features, mask)
+            return logits, each.mean(0)
+        maps = F.linear(weights * mask.mean(0), cells)
+        places = maps.topk(CONTENDERS * top_k, sorted=False).indices.T
+        passes = F.linear((F.embedding(places, cells) * weights).flatten(0, 1), mask)
+        pooled = _mean_of_highest(passes.unflatten(0, places.shape), top_k) + bias
+        return self._logits(pooled.T, features, mask), maps + bias
 
-    def _logits(self, cells: Tensor, features: Tensor, *masks: Tensor) -> Tensor:
-        pooled = pool(cells, self.design.top_k)
+    def _logits(self, pooled: Tensor, features: Tensor, *masks: Tensor) -> Tensor:
         logits = torch.cat([self._diagnose(pooled), pooled[:, self.first_lesion :]], 1)
         if self.context is None:
             return logits
-        whole = torch.stack([features.mean((2, 3)), features.amax((2, 3)) / 4], 1)
+        # Row by row first, which onnxruntime runs five times as fast.
+        rows = features.permute(0, 2, 3, 1).flatten(0, 1)
+        means, highest = (r.unflatten(0, (len(features), -1)) for r in (rows.mean(1), rows.amax(1)))
+        whole = torch.stack([means.mean(1), highest.amax(1) / 4], 1)
         for mask in masks:
             whole = whole * mask[:, None]
         added: Tensor = self.context(whole.flatten(1))

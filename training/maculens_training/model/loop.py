@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,16 +21,17 @@ from maculens.datasets.cases import Case
 from maculens.errors import OutOfTime, TrainingError
 from maculens_training.data.batches import Batch, Batches
 from maculens_training.model import checkpoints
-from maculens_training.model.distillation import Teachers
 from maculens_training.model.folding import fold_statistics
 from maculens_training.model.inheritance import inherit
 from maculens_training.model.monitoring import validation_lines
 from maculens_training.model.network import Network
-from maculens_training.model.objective import Objective
+from maculens_training.model.objective import objective_for
 from maculens_training.model.processes import Process, process_group
 from maculens_training.recipes.schema import Recipe, Schedule
 
 WARM_UP = 0.05  # of the steps
+Objectives = Callable[[Network, Sequence[Network], Batches], nn.Module]
+"""Makes the loss of a network and its teachers: a module that takes a batch and a step."""
 
 
 class Fitted(NamedTuple):
@@ -48,14 +49,14 @@ def fit(
     teachers: Sequence[Network] = (),
     validation: Sequence[Case] = (),
     deadline: Deadline = NO_DEADLINE,
+    objective: Objectives = objective_for,
 ) -> Fitted:
     """Train, or go on from where the same run stopped, or just read its finished checkpoint."""
     path = folder / f"fit-{checkpoints.run_name(recipe, cases, [start_from, *teachers])}.pt"
     with process_group() as process:
         if process.agrees(not path.exists()):
-            run = _Run(
-                recipe, cases, path.with_suffix(".unfinished"), process, start_from, teachers
-            )
+            unfinished = path.with_suffix(".unfinished")
+            run = _Run(recipe, cases, unfinished, process, start_from, teachers, objective)
             run.train([*validation], deadline)
             if process.rank > 0:
                 return Fitted(run.average.module.cpu().eval(), path)
@@ -73,6 +74,7 @@ class _Run:
         process: Process,
         start_from: Network | None,
         teachers: Sequence[Network],
+        objective: Objectives,
     ) -> None:
         self.recipe, self.path, self.process = recipe, path, process
         schedule = recipe.schedule
@@ -85,8 +87,7 @@ class _Run:
         if start_from:
             inherit(network, start_from)
         self.batches = Batches(cases, recipe, process.rank, process.world)
-        taught = Teachers([*teachers], network, cases) if teachers else None
-        self.loss_of: nn.Module = Objective(network, taught, self.batches.outlined)
+        self.loss_of = objective(network, teachers, self.batches)
         self.loss_of.to(process.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimiser = optimiser_for(network, schedule)
         self.average = ModelEmaV3(network, schedule.averaging, use_warmup=True, warmup_power=0.75)

@@ -1,16 +1,21 @@
 """A recipe's network: normaliser, trunk and head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maculens_training.model.expansions import blocks_of, narrow
 from maculens_training.model.heads import DenseHead, MapHead, local_channels
 from maculens_training.recipes.schema import Architecture, Recipe
 
 CACHED_PIXELS = 2**20
+DIM = 0.12 * 255  # added to the light, so that the noise in a dark part is not blown up
+Enlarge = Callable[[Tensor, Sequence[int]], Tensor]
+_BILINEAR: Enlarge = partial(F.interpolate, mode="bilinear")
 
 
 class Normaliser(nn.Module):
@@ -27,21 +32,31 @@ class Normaliser(nn.Module):
             return (image - 0.45 * 255) / (0.225 * 255)
         # Dividing by the local mean removes a camera's colour cast and uneven lighting.
         lit = (image[:, :1] * (25 / 255) - 0.6).clamp(0, 1)
-        light = _blur(image * lit) / (_blur(lit) + 1e-3)
-        light = _enlarge(light, image.shape[2:])
-        contrast = (image - light) / (light + 0.12 * 255) * lit
-        return (contrast / (contrast.abs().mean((1, 2, 3), keepdim=True) * 1.5 + 0.02)).clamp(
-            *self.bounds
-        )
+        lifted, cover = (image + DIM) * lit, _blur(lit) + 1e-3
+        light = (_blur(lifted) + DIM * 1e-3) / cover
+        contrast = lifted / _enlarge(light, image.shape[2:]) - lit
+        spread = contrast.abs().mean((1, 2, 3), keepdim=True)
+        return (contrast * (spread * 1.5 + 0.02).reciprocal()).clamp(*self.bounds)
+
+
+def _shares(image: Tensor, size: Sequence[int]) -> list[Tensor]:
+    """Bilinear interpolation as two matrices, whose products onnxruntime runs faster."""
+    return [
+        F.interpolate(torch.eye(old, device=image.device)[None], new, mode="linear")[0]
+        for old, new in zip(image.shape[2:], size, strict=True)
+    ]
 
 
 def _enlarge(image: Tensor, size: Sequence[int]) -> Tensor:
-    """Bilinear interpolation as two matrix products, which onnxruntime runs faster."""
-    rows, columns = (
-        F.interpolate(torch.eye(old, device=image.device)[None], new, mode="linear")[0]
-        for old, new in zip(image.shape[2:], size, strict=True)
-    )
+    rows, columns = _shares(image, size)
     return rows.T @ (image @ columns)
+
+
+def _enlarge_cells(level: Tensor, size: Sequence[int]) -> Tensor:
+    """The same, for a level that has its channels last in memory."""
+    (rows, columns), cells = _shares(level, size), level.permute(0, 2, 3, 1)
+    taller = (rows.T @ cells.flatten(2)).unflatten(2, cells.shape[2:])
+    return (columns.T @ taller).permute(0, 3, 1, 2)
 
 
 def _blur(image: Tensor) -> Tensor:
@@ -69,6 +84,10 @@ class Trunk(nn.Module):
                 drop_path_rate=design.drop_path or None,
                 **design.trunk_options,
             )
+            if design.expansions:
+                blocks = blocks_of(self.backbone, len(design.expansions))
+                for block, count in zip(blocks, design.expansions, strict=True):
+                    narrow(block, torch.arange(count))
             widths = self.backbone.feature_info.channels()  # type: ignore[union-attr, operator]
             self.width = design.width if design.head == "maps" else widths[-1]
         self.projections = nn.ModuleList(
@@ -79,7 +98,7 @@ class Trunk(nn.Module):
         coarse = ~local_channels(design, self.width)[:, None, None]
         self.global_channels = nn.Buffer(coarse, persistent=False)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, image: Tensor, enlarge: Enlarge = _BILINEAR) -> tuple[Tensor, list[Tensor]]:
         """The head's features, and each of the backbone's levels."""
         levels = [image] if self.backbone is None else self.backbone(image)
         if not self.projections:
@@ -89,9 +108,7 @@ class Trunk(nn.Module):
             for stage, project in zip(self.stages, self.projections, strict=True)
         )
         for level in coarser:
-            features = features + F.interpolate(
-                level * self.global_channels, features.shape[2:], mode="bilinear"
-            )
+            features = features + enlarge(level * self.global_channels, features.shape[2:])
         return F.gelu(features), levels
 
 
@@ -117,9 +134,9 @@ class Network(nn.Module):
             if isinstance(layer, nn.BatchNorm2d):
                 layer.train(not kept)
 
-    def encode(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def encode(self, image: Tensor, enlarge: Enlarge = _BILINEAR) -> tuple[Tensor, list[Tensor]]:
         """All that comes before dropout, and so runs once for an image."""
-        features, levels = self.trunk(image)
+        features, levels = self.trunk(image, enlarge)
         return self.head.leading(features) if isinstance(self.head, DenseHead) else features, levels
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,18 +146,24 @@ class Network(nn.Module):
             for layer in self.head.dropouts
             if self.training
         ]
+        return self.answer(self.features_of(image), *masks)
+
+    def features_of(self, image: Tensor) -> Tensor:
         with _half_precision(image):
-            features = torch.cat(
+            return torch.cat(
                 [
                     self.encode(part.contiguous(memory_format=torch.channels_last))[0]
                     for part in image.split(self._at_once(image))
                 ]
             )
-            if isinstance(self.head, DenseHead):
+
+    def answer(self, features: Tensor, *masks: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.head, DenseHead):
+            with _half_precision(features):
                 logits, cells = self.head(features, *masks)
-                return logits.float(), cells.float()
-        logits, cells = self.head(features.float(), *masks)
-        return logits, cells
+        else:
+            logits, cells = self.head(features.float(), *masks)
+        return logits.float(), cells.float()
 
     def _at_once(self, image: Tensor) -> int:
         """A few images stay in a CPU's cache. Statistics that are being learned need them all."""
@@ -168,7 +191,9 @@ class Encoder(nn.Module):
         self.outputs = ["features", "summary", *["level"] * (self._level is not None)]
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        features, levels = self.network.encode(self.network.normaliser(pixels))
+        features, levels = self.network.encode(self.network.normaliser(pixels), _enlarge_cells)
+        if isinstance(self.network.head, MapHead):
+            features = features.permute(0, 2, 3, 1)  # as they are made, and as the head reads them
         # The middle is where a photograph must show the macula's detail.
         middles = [_middle(level) for level in levels[-3:]]
         # Normalisation hides exposure and colour from the backbone, and the gate needs both.

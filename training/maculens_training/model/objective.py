@@ -1,11 +1,12 @@
 """One step's loss, from a batch as it was read."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from maculens_training.data.batches import Batch
+from maculens_training.data.batches import Batch, Batches
 from maculens_training.data.crops import cut_crops
 from maculens_training.model.distillation import Teachers
 from maculens_training.model.loss import binary_loss, image_loss, outline_loss
@@ -49,6 +50,11 @@ class Objective(nn.Module):
             share = len(self._outlined) / len(recipe.vocabulary.lesions)
             loss = loss + crops.weight * share * binary_loss(highest, labels)
         return loss
+
+
+def objective_for(network: Network, teachers: Sequence[Network], batches: Batches) -> Objective:
+    taught = Teachers([*teachers], network, batches.cases) if teachers else None
+    return Objective(network, taught, batches.outlined)
 
 
 def _blend(pixels: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor]:

@@ -84,6 +84,8 @@ class Architecture(Record):
     diagnosis: Literal["fc", "max"] = "fc"
     class_maps: bool = True
     drop_path: Share = 0
+    expansions: tuple[PositiveInt, ...] = ()
+    """What pruning has left of each inverted residual block. A start brings its own."""
     blocks: tuple[PositiveInt, ...] = ()
     """Dense head: the width of each block of two convolutions and a pooling."""
     block_dropout: float = Field(0, ge=0, lt=1)
@@ -127,6 +129,16 @@ class Schedule(Record):
     blends: Share = 0
     """With a teacher: the share of images that are overlaid with another."""
     compile: bool = False
+
+
+class Pruning(Record):
+    """After training, the trunk loses channels, and then learns to answer as it did before."""
+
+    expansions: tuple[PositiveInt, ...] = Field(min_length=1)
+    """The most channels in each inverted residual block. Multiples of 16 waste no time on a CPU."""
+    images: PositiveInt = 600
+    """How many the channels are chosen on."""
+    schedule: Schedule
 
 
 class Augmentation(Record):
@@ -236,6 +248,7 @@ class Recipe(Record):
     """A checkpoint, a bundle, `fundus` or `oct`, which gives the first weights and nothing else."""
     keep_start: Share = 0
     """The share of the first weights that is mixed into the last. The two err in different ways."""
+    pruning: Pruning | None = None
     soft_labels: SoftLabels | None = None
     teachers: tuple[str, ...] = ()
     """Recipes that are trained first. One that is named twice counts twice."""
@@ -257,7 +270,9 @@ class Recipe(Record):
     limits: tuple[str, ...] = ()
     """What the model card must say was not validated."""
 
-    @field_validator("gate", "crops", "outlines", "soft_labels", "start_from", mode="before")
+    @field_validator(
+        "gate", "crops", "outlines", "pruning", "soft_labels", "start_from", mode="before"
+    )
     @classmethod
     def _switched_off(cls, value: Any) -> Any:
         return None if value is False else value  # TOML has no null
