@@ -19,7 +19,7 @@ T = TypeVar("T")
 LIGHT = 16
 # Shares of the room for uploads. Large ones, stalled or not, cannot take all of it.
 SMALL, KEPT_FOR_SMALL = 1 / 16, 1 / 4
-_FULL = "The service is full. Try again shortly."
+FULL = "The service is full. Try again shortly."
 _current: ContextVar["Ticket"] = ContextVar("ticket")
 
 
@@ -41,9 +41,8 @@ class Workers:
         self._sizes: dict[Ticket, int] = {}
         self._counting = threading.Lock()
 
-    def check_room(self) -> None:
-        if self.ledger.total("requests") >= self.settings.max_queue:
-            raise Overloaded(_FULL)
+    def is_full(self) -> bool:
+        return self.ledger.total("requests") >= self.settings.max_queue
 
     def record(self, ticket: "Ticket", size: int) -> None:
         """The largest upload is not counted, so one volume fits and shuts nobody out."""
@@ -55,7 +54,7 @@ class Workers:
         room = self.settings.max_queue_mb * 1e6
         room *= 1 if size < SMALL * room else 1 - KEPT_FOR_SMALL
         if size and self.ledger.total("bytes") - max(self.ledger.each("largest")) > room:
-            raise Overloaded(_FULL)
+            raise Overloaded(FULL)
 
 
 class Ticket:
@@ -87,7 +86,8 @@ class Ticket:
             return job if job.work > LIGHT else job.run()
 
         workers = self._workers
-        workers.check_room()
+        if workers.is_full():
+            raise Overloaded(FULL)
         watch = asyncio.create_task(self._watch(request))
         try:
             with workers.ledger.holding("requests", 1):
@@ -100,7 +100,7 @@ class Ticket:
         workers = self._workers
         queued = workers.ledger.total("work")
         if queued and queued + job.work > workers.settings.max_queue_work:
-            raise Overloaded(_FULL)
+            raise Overloaded(FULL)
         with workers.ledger.holding("work", job.work):
             return await self._in_pool(workers.heavy, job.run)
 

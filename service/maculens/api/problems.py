@@ -10,9 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from maculens.analysis.results import Problem, status_title
+from maculens.api.admission import FULL
 from maculens.api.service import Service
 from maculens.audit import record_unexpected
-from maculens.errors import ClientGone, InvalidOption, RequestError, describe
+from maculens.errors import ClientGone, InvalidOption, Overloaded, RequestError, describe
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -39,19 +40,27 @@ def to_problem(error: Exception) -> Problem:
     return Problem(title=status_title(status), status=status, code=code, detail=detail)
 
 
+def _response(problem: Problem, error: Exception) -> Response:
+    headers: Mapping[str, str] | None = getattr(error, "headers", None)
+    return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
+
+
 def answer_with_problems(app: FastAPI, service: Service) -> None:
+    # Under a flood most replies are this one, so it is made once, and sent before routing.
+    full = Problem.of(overloaded := Overloaded(FULL))
+    refusal = _response(full, overloaded)
+
     async def reply(_: Request, error: Exception) -> Response:
-        problem = service.report(to_problem(error))
-        headers: Mapping[str, str] | None = getattr(error, "headers", None)
-        return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
+        return _response(service.report(to_problem(error)), error)
 
     def catch_all(app: ASGIApp) -> ASGIApp:
         """Starlette raises again after its own handler for 500, and uvicorn logs the message."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope.get("method") == "POST" and service.workers.is_full():
+                service.report(full)
+                return await refusal(scope, receive, send)
             try:
-                if scope.get("method") == "POST":
-                    service.workers.check_room()  # before routing, so that a refusal costs least
                 await app(scope, receive, send)
             except Exception as error:
                 if scope["type"] != "http":

@@ -1,7 +1,7 @@
 """Request ids, for the log, the reply and the PACS."""
 
+import random
 import re
-import uuid
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,7 +16,7 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
 
     async def identified(scope: Scope, receive: Receive, send: Send) -> None:
         offered = dict(scope.get("headers", ())).get(_HEADER, b"")
-        own = offered if _PLAIN_ID.fullmatch(offered) else uuid.uuid4().hex.encode()
+        own = offered if _PLAIN_ID.fullmatch(offered) else b"%032x" % random.getrandbits(128)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

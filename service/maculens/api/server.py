@@ -103,7 +103,8 @@ def _balanced(app: ASGIApp, ledger: Ledger) -> ASGIApp:
 
     async def balanced(scope: Scope, receive: Receive, send: Send) -> None:
         async def closing_if_busier(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            # A refusal is as quick here as anywhere, and a new connection would double its cost.
+            if message["type"] == "http.response.start" and message["status"] != 503:
                 own, least = ledger.own("requests"), min(ledger.each("requests"))
                 if own > 1.5 * least:
                     message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]

@@ -36,7 +36,7 @@ class Normaliser(nn.Module):
         light = (_blur(lifted) + DIM * 1e-3) / cover
         contrast = lifted / _enlarge(light, image.shape[2:]) - lit
         spread = contrast.abs().mean((1, 2, 3), keepdim=True)
-        return (contrast * (spread * 1.5 + 0.02).reciprocal()).clamp(*self.bounds)
+        return torch.clamp(contrast * (spread * 1.5 + 0.02).reciprocal(), *self.bounds)
 
 
 def _shares(image: Tensor, size: Sequence[int]) -> list[Tensor]:
