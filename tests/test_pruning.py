@@ -29,7 +29,8 @@ def recipe_with(widths=None, **schedule):
     fields["schedule"] |= schedule
     imitation = {"epochs": 8, "batch": 8, "trunk_rate": 1e-3, "averaging": 0.8}
     imitation |= {"frozen_statistics": True, "frozen": "^head"}
-    settings = widths and {"expansions": widths, "images": 16, "schedule": imitation}
+    rounds = [imitation, imitation | {"epochs": 1, "second_view": 1.5, "trunk_rate": 1e-4}]
+    settings = widths and {"expansions": widths, "images": 16, "rounds": rounds}
     return Recipe(**fields, pruning=settings)
 
 
@@ -56,7 +57,7 @@ def test_the_pruned_bundle_is_narrower_and_serves_right_answers(run):
     assert (sick.diagnosis.label, well.diagnosis.label) == ("amd", "normal")
     assert sick.explanation.label == "amd"
     recorded = json.loads((run / "toy" / "manifest.json").read_text())["training"]
-    assert (recorded["schedule"]["epochs"], recorded["pruning"]["schedule"]["epochs"]) == (12, 8)
+    assert (recorded["schedule"]["epochs"], recorded["pruning"]["rounds"][0]["epochs"]) == (12, 8)
 
 
 @torch.no_grad()

@@ -9,5 +9,5 @@ from maculens.analysis.results import Analysis
 from maculens.analyzer import Analyzer
 from maculens.errors import MaculensError
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = ["Analysis", "Analyzer", "MaculensError", "__version__"]

@@ -32,8 +32,12 @@ class Imitation(nn.Module):
         images = self.network.normaliser(batch.pixels)
         own, wanted = (each.features_of(images).float() for each in (self.network, self.original))
         (logits, cells), taught = self.network.answer(own), self.original.answer(wanted)
+        target = taught[0]
+        if scale := self.network.recipe.schedule.second_view:
+            other = F.interpolate(images.flip(3), scale_factor=scale, mode="bilinear")
+            target = (target + self.original.answer(self.original.features_of(other))[0]) / 2
         loss = 2 * F.mse_loss(own, wanted) / wanted.var()
-        loss = loss + F.smooth_l1_loss(logits, taught[0], beta=0.5)
+        loss = loss + F.smooth_l1_loss(logits, target, beta=0.5)
         if not cells.numel():
             return loss
         return loss + map_loss(cells.clamp(min=FAINTEST), taught[1].clamp(min=FAINTEST))
@@ -55,26 +59,29 @@ def prune(
         return fitted
     design = recipe.network.model_copy(update={"expansions": tuple(widths)})
     narrowed = recipe.model_copy(update={"network": design})
-    imitating = narrowed.model_copy(
-        update={"schedule": settings.schedule, "crops": None, "outlines": None}
-    )
-    stages = fitted.checkpoint.parent
-    cut = stages / f"cut-{fingerprint(fitted.checkpoint.name, settings)}.pt"
+    rounds = [
+        narrowed.model_copy(update={"schedule": each, "crops": None, "outlines": None})
+        for each in settings.rounds
+    ]
+    stages, batches = fitted.checkpoint.parent, Batches(cases, rounds[0])
+    name = fingerprint(fitted.checkpoint.name, widths, settings.images, settings.rounds[0])
     with process_group() as process:
         with process.first_then_others():
-            if not cut.exists():
-                network = _cut(original, widths, Batches(cases, imitating), settings.images)
+            if not (cut := stages / f"cut-{name}.pt").exists():
+                network = _cut(original, widths, batches, settings.images)
                 checkpoints.save(cut, {"average": network}, narrowed, 0)
-        imitated = fit(
-            imitating,
-            cases,
-            stages,
-            start_from=checkpoints.read_checkpoint(cut),
-            teachers=[deepcopy(original)],
-            validation=validation,
-            deadline=deadline,
-            objective=Imitation,
-        )
+        imitated = Fitted(checkpoints.read_checkpoint(cut, narrowed), cut)
+        for each in rounds:
+            imitated = fit(
+                each,
+                cases,
+                stages,
+                start_from=imitated.network,
+                teachers=[deepcopy(original)],
+                validation=validation,
+                deadline=deadline,
+                objective=Imitation,
+            )
     imitated.network.recipe = narrowed
     path = stages / f"prune-{fingerprint(imitated.checkpoint.name)}.pt"
     if not path.exists():

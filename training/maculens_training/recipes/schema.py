@@ -128,6 +128,8 @@ class Schedule(Record):
     """Also asks this many cells of a lesion's map to agree with the image's label."""
     blends: Share = 0
     """With a teacher: the share of images that are overlaid with another."""
+    second_view: PositiveFloat | None = None
+    """After pruning: the logits to learn are a mean with those of a mirror image of this scale."""
     compile: bool = False
 
 
@@ -138,7 +140,7 @@ class Pruning(Record):
     """The most channels in each inverted residual block. Multiples of 16 waste no time on a CPU."""
     images: PositiveInt = 600
     """How many the channels are chosen on."""
-    schedule: Schedule
+    rounds: tuple[Schedule, ...] = Field(min_length=1)
 
 
 class Augmentation(Record):
