@@ -166,7 +166,8 @@ def screen(manifest, gate=(0, -1), **given):
 def test_the_action_and_its_sentence(given, action, priority, sentence):
     referral = screen(screening(), **given).referral
     if (action, priority) == ("refer", "undetermined"):
-        sentence += " The model cannot tell how urgent it is, so do not take it as routine."
+        sentence += " The model cannot tell how urgent the referral is,"
+        sentence += " so do not take it as routine."
     assert (referral.action, referral.priority, referral.sentence) == (action, priority, sentence)
 
 

@@ -55,7 +55,7 @@ def _enlarge(image: Tensor, size: Sequence[int]) -> Tensor:
 def _enlarge_cells(level: Tensor, size: Sequence[int]) -> Tensor:
     """The same, for a level that has its channels last in memory."""
     (rows, columns), cells = _shares(level, size), level.permute(0, 2, 3, 1)
-    taller = (rows.T @ cells.flatten(2)).unflatten(2, cells.shape[2:])
+    taller: Tensor = (rows.T @ cells.flatten(2)).unflatten(2, cells.shape[2:])
     return (columns.T @ taller).permute(0, 3, 1, 2)
 
 
