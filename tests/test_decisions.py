@@ -166,8 +166,8 @@ def screen(manifest, gate=(0, -1), **given):
 def test_the_action_and_its_sentence(given, action, priority, sentence):
     referral = screen(screening(), **given).referral
     if (action, priority) == ("refer", "undetermined"):
-        sentence += " The model cannot tell how urgent the referral is,"
-        sentence += " so do not take it as routine."
+        sentence += " Overall, the urgency is not known,"
+        sentence += " so do not take the referral as routine."
     assert (referral.action, referral.priority, referral.sentence) == (action, priority, sentence)
 
 
@@ -231,4 +231,4 @@ def test_two_images_of_an_eye_name_each_urgent_finding_once():
 def test_an_open_priority_is_said_once_and_never_beside_an_urgent_one(other, times):
     open_one = referral("refer", "Something.", ["disease"], "undetermined")
     second = referral(other, "Another.", ["disease"], "urgent" if other == "urgent" else None)
-    assert merged([open_one, second]).sentence.count("do not take it as routine") == times
+    assert merged([open_one, second]).sentence.count("the urgency is not known") == times
