@@ -15,7 +15,7 @@ from clients import closed_loop
 from served import MODELS, Server, form, serve
 
 ROUNDS = 5
-REQUESTS = 50  # in a round at least, since the kernel counts CPU time in steps of 10 ms
+REQUESTS = 50  # in a round, at least
 Row = tuple[str, str]
 
 

@@ -185,9 +185,8 @@ def _negated(picture: Picture) -> Picture:
 
 def _has_two_bands(body: Pixels) -> bool:
     """Two scans one above the other, with no line between them."""
-    middle = np.sort(body[:, ::8].astype(np.int32), axis=1)[:, body.shape[1] // 16, None].astype(
-        np.uint8
-    )
+    ordered = np.sort(body[:, ::8].astype(np.int32), axis=1)  # numpy sorts bytes more slowly
+    middle = ordered[:, body.shape[1] // 16, None].astype(np.uint8)
     thinnest = np.ones((max(len(body) // 40, 3), 1), np.uint8)  # a scale bar is no retina
     rows = cv2.morphologyEx(middle - middle.min(), cv2.MORPH_OPEN, thinnest).ravel()
     peaks = np.minimum(np.maximum.accumulate(rows), np.maximum.accumulate(rows[::-1])[::-1])

@@ -4,7 +4,7 @@ This is Optimal Brain Surgeon (Hassibi and Stork, 1993) on whole channels, with 
 as the product of two moments: of the channels, and of the answers' gradients.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
@@ -34,26 +34,25 @@ class Moments:
         self.inputs += (read * (0.25 + pull / (pull.mean() + 1e-30))) @ read.T / len(pull)
         self.gradients += gradient @ gradient.T
 
-    def removals(self) -> Iterator[tuple[Tensor, Tensor, float]]:
-        """Ever fewer channels: those kept, their weights and a bias, and the last one's cost."""
+    def _best(self, width: int) -> tuple[Tensor, Tensor]:
+        """The channels to keep, and the weights that stand in for the rest, with a bias last."""
         weights = F.pad(self.block.conv_pwl.weight.detach().flatten(1).double(), (0, 1))
         ridge = RIDGE * self.inputs.diagonal().mean() * torch.eye(len(self.inputs))
         inverse = torch.linalg.inv(self.inputs + ridge)
-        kept, cost = torch.ones(len(inverse) - 1, dtype=torch.bool), 0.0
-        while kept.any():
-            yield kept.nonzero()[:, 0], weights, cost
+        kept = torch.ones(len(inverse) - 1, dtype=torch.bool)
+        for _ in range(len(kept) - width):
             costs = ((self.gradients @ weights) * weights).sum(0) / inverse.diagonal()
-            least = costs[:-1].masked_fill(~kept, torch.inf).min(0)
-            cost, gone = float(least.values), int(least.indices)
+            gone = int(costs[:-1].masked_fill(~kept, torch.inf).argmin())
             standing_in = inverse[gone] / inverse[gone, gone]
             weights = weights - weights[:, gone].outer(standing_in)
             inverse = inverse - inverse[gone].outer(standing_in)
             kept[gone] = False
+        return kept.nonzero()[:, 0], weights
 
     @torch.no_grad()
     def cut_to(self, width: int) -> None:
         block = self.block
-        kept, weights, _ = next(each for each in self.removals() if len(each[0]) <= width)
+        kept, weights = self._best(width)
         block.conv_pwl.weight[..., 0, 0] = weights[:, :-1]
         block.bn3.get_buffer("running_mean").sub_(weights[:, -1])
         if isinstance(block.se, SqueezeExcite):
