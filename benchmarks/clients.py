@@ -1,10 +1,13 @@
 """HTTP clients that cost little, since they share the cores with the server that they measure."""
 
 import asyncio
+import os
 import re
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import cycle
 
 import numpy as np
@@ -44,10 +47,21 @@ def request(route: str, file: bytes | None = None) -> bytes:
     return f"POST {route} HTTP/1.1\r\n{head}\r\n\r\n".encode() + body
 
 
+@cache
+def _file_of(message: bytes) -> int:
+    """The kernel sends a file without copying it, which leaves the server more of the cores."""
+    os.write(file := os.memfd_create("request"), message)
+    return file
+
+
 async def exchange(connection: Connection, message: bytes) -> tuple[int, float]:
     """The reply's status, and the seconds until its last byte. It closes as the reply asks."""
-    (reader, writer), start = connection, time.perf_counter()
-    writer.write(message)
+    (reader, writer), start, sent = connection, time.perf_counter(), 0
+    if not writer.transport.get_write_buffer_size():  # the end of a refused upload may be waiting
+        with suppress(BlockingIOError):
+            socket = writer.get_extra_info("socket").fileno()
+            sent = os.sendfile(socket, _file_of(message), 0, len(message))
+    writer.write(memoryview(message)[sent:])
     head = await reader.readuntil(b"\r\n\r\n")
     await reader.readexactly(int(re.findall(rb"(?i)content-length: *(\d+)", head)[0]))
     if b"connection: close" in head.lower():

@@ -12,6 +12,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from http.client import parse_headers
 from pathlib import Path
 
 import httpx2
@@ -280,3 +281,41 @@ def test_compose_limits_each_containers_memory_and_prometheus_scrapes_all_of_our
     assert scraped == {n for n, each in services.items() if each.get("image") == "maculens:cpu"}
     assert services["maculens-pacs"]["command"][0] == "watch"
     assert "maculens-pacs" in services["bridge"]["depends_on"]
+
+
+def test_a_full_service_refuses_each_kind_of_upload_alike_and_keeps_the_connection(models):
+    def ask(*messages):
+        replies = []
+        connection.sendall(b"".join(messages))
+        for _ in messages:
+            status, headers = int(stream.readline().split()[1]), parse_headers(stream)
+            body = json.loads(stream.read(int(headers["content-length"])))
+            replies.append((status, {n: v for n, v in headers.items() if n != "date"}, body))
+        return replies
+
+    start = b"POST /v1/analyze HTTP/1.1\r\nHost: a\r\nX-Request-ID: mine\r\n"
+    sized = b"Content-Length: %d\r\n\r\n%s" % (len(JPEG), JPEG)
+    probe = b"GET /health/ready HTTP/1.1\r\nHost: a\r\n\r\n"
+    uploads = (
+        start + sized,
+        start + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(probe), probe),
+        start + b"Expect: 100-continue\r\n" + sized,  # which the application itself refuses
+    )
+    arguments = ("--models", models, "--workers", 1)
+    with (
+        serving(port := free_port(), *arguments, MACULENS_MAX_QUEUE="1"),
+        client_of(port) as client,
+        socket.create_connection(("127.0.0.1", port), 60) as connection,
+        connection.makefile("rb") as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        long = pool.submit(client.post, "/v1/analyze", content=VOLUME)
+        eventually(lambda: metric(client, "maculens_queue_requests"))
+        first, *others = (reply for upload in uploads for reply in ask(upload))
+        assert (first[0], first[1]["x-request-id"], first[2]["code"]) == (503, "mine", "overloaded")
+        assert others == [first] * 2
+        assert [reply[0] for reply in ask(uploads[0], probe, uploads[0])] == [503, 200, 503]
+        assert ask(uploads[0]) == [first]
+        assert metric(client, 'maculens_problems_total{code="overloaded"}') == 6
+        assert long.result().status_code == 200
+        assert ask(uploads[0])[0][2]["status"] == "ok"

@@ -45,11 +45,12 @@ def _response(problem: Problem, error: Exception) -> Response:
     return Response(problem.model_dump_json(), problem.status, headers, MEDIA_TYPE)
 
 
-def answer_with_problems(app: FastAPI, service: Service) -> None:
-    # Under a flood most replies are this one, so it is made once, and sent before routing.
-    full = Problem.of(overloaded := Overloaded(FULL))
-    refusal = _response(full, overloaded)
+# Under a flood most replies are this one, so it is made once, and sent before routing.
+FULL_PROBLEM = Problem.of(Overloaded(FULL))
+FULL_REPLY = _response(FULL_PROBLEM, Overloaded())
 
+
+def answer_with_problems(app: FastAPI, service: Service) -> None:
     async def reply(_: Request, error: Exception) -> Response:
         return _response(service.report(to_problem(error)), error)
 
@@ -58,8 +59,8 @@ def answer_with_problems(app: FastAPI, service: Service) -> None:
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope.get("method") == "POST" and service.workers.is_full():
-                service.report(full)
-                return await refusal(scope, receive, send)
+                service.report(FULL_PROBLEM)
+                return await FULL_REPLY(scope, receive, send)
             try:
                 await app(scope, receive, send)
             except Exception as error:

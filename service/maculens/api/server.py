@@ -1,6 +1,5 @@
 """`maculens serve`: uvicorn, with as many worker processes as the cores can use."""
 
-import asyncio
 import logging.config
 import math
 import multiprocessing
@@ -12,10 +11,10 @@ from multiprocessing.shared_memory import SharedMemory
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from maculens import allocator
 from maculens.api.app import create_app
+from maculens.api.connections import Connection
 from maculens.api.ledger import Ledger, shape_of
 from maculens.api.metrics import counters
 from maculens.api.service import Shared
@@ -45,7 +44,7 @@ def serve(settings: Settings) -> None:
             host=settings.host,
             port=settings.port,
             workers=workers,
-            http=ImpatientProtocol,
+            http=Connection,
             access_log=False,  # it would record URLs, and callers put patients' names in those
             log_config=LOGGING,
             timeout_worker_healthcheck=60,
@@ -92,7 +91,7 @@ def worker() -> ASGIApp:
 def _opened(settings: Settings, shared: Shared | None) -> ASGIApp:
     allocator.keep_little()
     app = create_app(settings, shared)
-    ImpatientProtocol.patience = settings.idle_seconds
+    Connection.service = app.state.service
     for gap in app.state.service.analyzer.gaps:
         logger.warning(gap)
     return _balanced(app, app.state.service.ledger) if shared else app
@@ -113,33 +112,3 @@ def _balanced(app: ASGIApp, ledger: Ledger) -> ASGIApp:
         await app(scope, receive, closing_if_busier)
 
     return balanced
-
-
-class ImpatientProtocol(HttpToolsProtocol):
-    """uvicorn waits for ever for a request that never begins, or whose headers never end."""
-
-    patience = 30.0
-    _timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._expect_a_request(True)
-
-    def on_headers_complete(self) -> None:
-        self._expect_a_request(False)
-        super().on_headers_complete()
-
-    def on_response_complete(self) -> None:
-        self._expect_a_request(not self.pipeline)
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._expect_a_request(False)
-        super().connection_lost(exc)
-
-    def _expect_a_request(self, expected: bool) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = (
-            self.loop.call_later(self.patience, self.transport.close) if expected else None
-        )
