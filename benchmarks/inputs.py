@@ -23,7 +23,7 @@ from pydicom import uid
 
 import studies
 from maculens import Analyzer
-from served import form, related, serve
+from served import Server, form, related, serve, table
 from studies import dicom
 
 Request = tuple[str, str, bytes, dict[str, str]]
@@ -82,11 +82,27 @@ def without_a_server(photograph: Path) -> Iterator[tuple[str, float]]:
             command = [sys.executable, "-m", "maculens", "analyze", folder]
             run = partial(subprocess.run, command, check=True, capture_output=True)
             yield f"`maculens analyze` on {count}, with its start", timeit(run, number=1)
-    png = imagecodecs.png_encode(np.asarray(Image.open(photograph)), 1)
-    bare = repeat(partial(imagecodecs.png_decode, png), number=1, repeat=5)
-    yield "That PNG's bare decode", statistics.median(bare)
     analyze = partial(Analyzer().analyze, photograph)
     yield "`Analyzer.analyze`, JPEG", statistics.median(repeat(analyze, number=1, repeat=12))
+
+
+def extras(server: Server, jpeg: bytes) -> Iterator[tuple[str, str]]:
+    """Each is timed in turn with what it is compared to, since a machine's speed drifts."""
+    png = imagecodecs.png_encode(np.asarray(Image.open(io.BytesIO(jpeg))), 1)
+    post, wrapped = partial(server.call, "/v1/analyze"), studies.wrapped(jpeg)
+    plain = partial(post, jpeg)
+    pairs = {
+        "A DICOM report": (
+            partial(post, wrapped, accept="application/dicom"),
+            partial(post, wrapped),
+        ),
+        "An explanation": (partial(server.call, "/v1/analyze?explain=true", jpeg), plain),
+        "A PNG, beyond its bare decode": (partial(post, png), partial(imagecodecs.png_decode, png)),
+    }
+    for name, pair in pairs.items():
+        times = np.array([[timeit(call, number=1) for call in (*pair, plain)] for _ in range(30)])
+        more, less, unit = np.median(times, axis=0) * 1000
+        yield name, f"{more - less:.0f} ms, or {(more - less) / unit:.2f} of {unit:.0f} ms"
 
 
 def main(photograph: Path, b_scan: Path) -> None:
@@ -101,8 +117,10 @@ def main(photograph: Path, b_scan: Path) -> None:
             if b'"status":"un' in reply:
                 raise RuntimeError(f"{name} was refused, which is quicker than an answer")
             print(f"| {name} | {len(body) / 1e6:.1f} | {statistics.median(times[1:]) * 1000:.0f} |")
+        added = [*extras(server, photograph.read_bytes())]
     for name, seconds in without_a_server(photograph):
         print(f"| {name} | | {seconds * 1000:.0f} |")
+    table(["What it adds", "Against one JPEG request"], added)
 
 
 if __name__ == "__main__":

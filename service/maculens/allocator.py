@@ -8,8 +8,11 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # mall
 
 
 def keep_little() -> None:
-    """For a server. By default each thread keeps the memory of the largest picture that it saw."""
-    _set({_ARENA_MAX: 1, _MMAP_THRESHOLD: 4 << 20, _TRIM_THRESHOLD: 16 << 20})
+    """For a server. By default each thread keeps the memory of the largest picture that it saw.
+
+    One heap keeps enough for one camera's full-size picture, since fresh pages are slow to get.
+    """
+    _set({_ARENA_MAX: 1, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 48 << 20})
 
 
 def keep_everything() -> None:

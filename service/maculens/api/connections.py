@@ -2,6 +2,7 @@
 
 import asyncio
 
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from maculens.api.problems import FULL_PROBLEM, FULL_REPLY
@@ -34,8 +35,11 @@ class Connection(HttpToolsProtocol):
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if not self._refused:
-            super().on_body(body)
+        if self._refused:
+            return
+        if len(body) > HIGH_WATER_LIMIT and not self.cycle.body and self._is_sized():
+            self.cycle.body = b""  # type: ignore[assignment]  # a bytearray would copy it twice
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self._refused:
@@ -48,6 +52,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._expect_a_request(False)
         super().connection_lost(exc)
+
+    def _is_sized(self) -> bool:
+        """Its body then comes in one piece for each read, and not in countless small chunks."""
+        return b"content-length" in dict(self.headers)
 
     def _is_plain_upload(self) -> bool:
         """Any other request needs uvicorn's bookkeeping, and is left to the application."""

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import cv2
 import imagecodecs
 import numpy as np
 from PIL import Image, ImageDraw
@@ -55,7 +56,7 @@ def render_map(
     frame: int | None,
     colour: Colour = CYAN,
 ) -> ActivationMap:
-    levels = (cells * 255).round().astype(np.uint8)
+    levels = np.asarray(cv2.convertScaleAbs(cells, alpha=255), np.uint8)
     return ActivationMap(
         png=base64.b64encode(_png_of(levels)).decode(),
         box=box,

@@ -3,12 +3,15 @@
 import hashlib
 import math
 import warnings
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rich
 import torch
+from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -64,8 +67,19 @@ def _blank(network: Network) -> Tensor:
 
 
 def trunk_graph(network: Network) -> bytes:
-    encoder = Encoder(network).eval()
+    encoder = Encoder(deepcopy(network)).eval()
+    for block in encoder.modules():
+        if isinstance(block, SqueezeExcite):
+            block.forward = partial(_excite, block)  # type: ignore[method-assign]
     return to_onnx(encoder, {"pixels": _blank(network)}, encoder.outputs)
+
+
+def _excite(block: SqueezeExcite, image: Tensor) -> Tensor:
+    """For a mean, or a product that broadcasts, onnxruntime would reorder the channels twice."""
+    size = image.shape[2:]
+    gate = block.gate(block.conv_expand(block.act1(block.conv_reduce(F.avg_pool2d(image, size)))))
+    scaled: Tensor = image * F.interpolate(gate, scale_factor=tuple(size))
+    return scaled
 
 
 def export_graphs(
