@@ -9,6 +9,7 @@ import random
 import sys
 import time
 from collections import deque
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -84,10 +85,12 @@ async def soak(server: Server, messages: list[bytes]) -> None:
 def main(folder: Path) -> None:
     with serve() as server:
         images = answered(folder, server)
-        peak = closed_loop([server], images["fundus"], 4 * usable_cores(), 10).rate()
+        busy = partial(closed_loop, [server], images["fundus"], 4 * usable_cores(), 10)
+        peak = busy().rate()
         own = time.process_time()
         replies, probes = uvloop.run(flood(server, images["fundus"], 10 * peak))
         own = (time.process_time() - own) / (3 + SECONDS) / usable_cores()
+        peak = (peak + busy().rate()) / 2  # around the flood, in case the machine drifts
         print(f"Peak {peak:.1f} a second. At ten times that, replies: {dict(replies.statuses)}")
         print(f"Answered: {replies.rate():.1f} a second, {replies.rate() / peak:.0%} of the peak")
         print(f"The sender took {own:.0%} of the cores")

@@ -7,16 +7,16 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
+from statistics import median
 
 import overhead
 from baselines import RESNET, full_passes_a_second, untrained_bundle
 from clients import closed_loop
 from maculens.bundle.runtime import usable_cores
-from served import MODELS, answered, serve, serve_peer, table
+from served import MODELS, Server, answered, serve, serve_peer, table
 
-SECONDS = 6
+SECONDS, TURNS = 6, 3
 CORES = usable_cores()
 CLIENTS = 4 * CORES
 SETUPS = (
@@ -53,24 +53,29 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
     with serve() as ours:
         images = answered(folder, ours)
 
-        def own_rate() -> float:
-            return closed_loop([ours], images["fundus"], CLIENTS, SECONDS).rate()
+        def rate_of(server: Server, reconnect: bool = False) -> float:
+            files = images["fundus"]
+            return closed_loop([server], files, CLIENTS, SECONDS, reconnect=reconnect).rate()
 
         def peers() -> Iterator[list[str]]:
             for title, (handler, bundle) in contests.items():
-                rates, before = [], own_rate()
+                tried = []
                 for name, count in SETUPS:
                     with serve_peer(name, python, handler, bundle, count) as peer:
                         # BentoML's workers share a socket, and one may take every connection.
                         ways = {False, name == "BentoML" and count > 1}
-                        load = partial(closed_loop, [peer], images["fundus"], CLIENTS, SECONDS)
-                        rates.append(max(load(reconnect=way).rate() for way in ways))
-                rate = (before + own_rate()) / 2  # around the peers, in case the machine drifts
-                yield [title, *(f"{r:.1f}" for r in (*rates, rate)), f"{rate / max(rates):.2f}x"]
+                        tried.append(max((rate_of(peer, way), way, name, count) for way in ways))
+                # A machine's speed drifts, so the best of them and Maculens then take turns.
+                _, way, name, count = max(tried)
+                with serve_peer(name, python, handler, bundle, count) as peer:
+                    turns = [(rate_of(peer, way), rate_of(ours)) for _ in range(TURNS)]
+                best, rate = map(median, zip(*turns, strict=True))
+                rates = (*(each[0] for each in tried), best, rate)
+                yield [title, *(f"{r:.1f}" for r in rates), f"{rate / best:.2f}x"]
 
         def papers() -> Iterator[list[str]]:
             vgg = full_passes_a_second(untrained_bundle(scratch / "v", "morano-max"), 4 * CORES)
-            rate = own_rate()
+            rate = rate_of(ours)
             yield ["Bare VGG-16 at 720 px", f"{vgg:.2f}", f"{rate:.1f}", f"{rate / vgg:.0f}x"]
             if "oct" not in images:
                 return
@@ -85,7 +90,9 @@ def main(folder: Path, python: Path, scratch: Path) -> None:
 
         print(f"{CORES} cores, {CLIENTS} clients, {len(images['fundus'])} photographs")
         setups = [f"{name} ({count})" for name, count in SETUPS]
-        table(["Requests a second (workers)", *setups, "Maculens", "Against the best"], peers())
+        table(
+            ["Requests a second (workers)", *setups, "The best again", "Maculens", "Ratio"], peers()
+        )
         table(["Images a second", "The paper", "Maculens, whole requests", "Ratio"], papers())
     table(["Workers and replicas", "Requests a second"], workers(images["fundus"]))
     table(["One request", "Measured"], overhead.measure(images))

@@ -111,7 +111,6 @@ class Runtime:
         # A pool that spins on after a run takes the cores from the other requests' decoding.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.use_env_allocators", "1")
-        options.enable_mem_reuse = False  # it holds buffers that the arena could give out again
         options.log_severity_level = 3
         if rows:
             options.add_free_dimension_override_by_name(ROWS, rows)
@@ -132,8 +131,9 @@ class Runtime:
 
 class Session:
     def __init__(self, session: Any) -> None:
-        allocator.give_back()  # optimising a graph leaves copies of its weights behind
         session.disable_fallback()
+        session._model_bytes = None  # the whole file, which it keeps in order to fall back
+        allocator.give_back()  # optimising a graph leaves copies of its weights behind
         self._session = session
         self._inputs = [tensor.name for tensor in session.get_inputs()]
         self._outputs = [tensor.name for tensor in session.get_outputs()]

@@ -103,7 +103,12 @@ class Decomposition:
         if name == "linear":
             return self._weighted(node, x, arguments[1], flow, F.linear, torch.matmul)
         if name == "conv2d":
-            return self._weighted(node, x, arguments[1], flow, *_convolution(x, *arguments[3:]))
+            w, settings = arguments[1], arguments[3:]
+            mixes = (
+                w.shape[1:] == (x.shape[1], 1, 1) and self._values[node].shape[2:] == x.shape[2:]
+            )
+            pair = (_mixed, _unmixed) if mixes else _convolution(x, *settings)
+            return self._weighted(node, x, w, flow, *pair)
         if name in ("avg_pool2d", "max_pool2d"):  # in proportion, as the method has it for both
             size, stride, padding = (*arguments[1:4], [0, 0])[:3]
             pooling = _convolution(x, stride, padding, [1, 1], x.shape[1])
@@ -139,6 +144,20 @@ def _rectified(node: fx.Node) -> bool:
     name = _operation(node)
     keeps_sign = name.endswith("pool2d") or name in ("view", "_unsafe_view", "clone")
     return name == "relu" or (keeps_sign and _rectified(node.all_input_nodes[0]))
+
+
+def _mixed(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
+    """A 1x1 convolution as a product, for which onnxruntime need not reorder the channels."""
+    rows, w = x.reshape(x.shape[1], -1), w.flatten(1)
+    if len(w) > len(rows):  # the bias takes a pass, so it goes on the narrower side
+        sums = torch.cat([w, bias[:, None]], 1) @ torch.cat([rows, torch.ones(1, rows.shape[1])])
+    else:
+        sums = torch.addmm(bias[:, None], w, rows)
+    return sums.reshape(1, -1, *x.shape[2:])
+
+
+def _unmixed(y: Tensor, w: Tensor) -> Tensor:
+    return (w.flatten(1).T @ y.flatten(2)).unflatten(2, y.shape[2:])
 
 
 def _convolution(
