@@ -1,5 +1,6 @@
 """Real server processes: their logs, their ends, and the gateway and alerts of deploy/."""
 
+import hashlib
 import json
 import math
 import re
@@ -319,3 +320,12 @@ def test_a_full_service_refuses_each_kind_of_upload_alike_and_keeps_the_connecti
         assert metric(client, 'maculens_problems_total{code="overloaded"}') == 6
         assert long.result().status_code == 200
         assert ask(uploads[0])[0][2]["status"] == "ok"
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_upload_arrives_whole(models, chunked):
+    file = encoded(fundus(side=1500), "BMP")
+    pieces = (file[at : at + 100_001] for at in range(0, len(file), 100_001))
+    with serving(port := free_port(), "--models", models, "--workers", 1), client_of(port) as http:
+        reply = http.post("/v1/analyze", content=pieces if chunked else file)
+    assert reply.json()["source"]["sha256"] == hashlib.sha256(file).hexdigest()

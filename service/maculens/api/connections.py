@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connections, with a deadline for each request and a cheap refusal."""
+"""uvicorn's HTTP connections, with a deadline for each request, and less work on uploads."""
 
 import asyncio
 
@@ -13,8 +13,8 @@ from maculens.api.service import Service
 class Connection(HttpToolsProtocol):
     """uvicorn waits for ever for a request that never begins, or whose headers never end.
 
-    Under a flood most replies are refusals. Sent from here, one costs half of what it does when
-    it goes through the application.
+    Under a flood most replies are refusals. Sent from here, they cost less than from the
+    application.
     """
 
     service: Service
