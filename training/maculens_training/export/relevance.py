@@ -157,7 +157,7 @@ def _mixed(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
 
 
 def _unmixed(y: Tensor, w: Tensor) -> Tensor:
-    return (w.flatten(1).T @ y.flatten(2)).unflatten(2, y.shape[2:])
+    return (w.flatten(1).T @ y.flatten(2)).reshape(1, -1, *y.shape[2:])
 
 
 def _convolution(
