@@ -11,6 +11,8 @@ from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
 from generated import RECIPE, encoded, fundus, write_table
 from maculens import Analyzer
 from maculens.errors import TrainingError
+from maculens.imaging.decoding import decode
+from maculens.imaging.preparation import prepare
 from maculens_training.data.index import Tables
 from maculens_training.model import pruning
 from maculens_training.model.channel_choice import Moments
@@ -27,7 +29,7 @@ def recipe_with(widths=None, **schedule):
     fields = tomllib.loads(RECIPE) | {"gate": False}
     fields["network"] |= {"trunk": "test_efficientnet", "stages": [3, 4]}
     fields["schedule"] |= schedule
-    imitation = {"epochs": 8, "batch": 8, "trunk_rate": 1e-3, "averaging": 0.8}
+    imitation = {"epochs": 24, "batch": 8, "trunk_rate": 1e-3, "averaging": 0.8}
     imitation |= {"frozen_statistics": True, "frozen": "^head"}
     rounds = [imitation, imitation | {"epochs": 1, "second_view": 1.5, "trunk_rate": 1e-4}]
     settings = widths and {"expansions": widths, "images": 16, "rounds": rounds}
@@ -57,7 +59,7 @@ def test_the_pruned_bundle_is_narrower_and_serves_right_answers(run):
     assert (sick.diagnosis.label, well.diagnosis.label) == ("amd", "normal")
     assert sick.explanation.label == "amd"
     recorded = json.loads((run / "toy" / "manifest.json").read_text())["training"]
-    assert (recorded["schedule"]["epochs"], recorded["pruning"]["rounds"][0]["epochs"]) == (12, 8)
+    assert (recorded["schedule"]["epochs"], recorded["pruning"]["rounds"][0]["epochs"]) == (12, 24)
 
 
 @torch.no_grad()
@@ -67,8 +69,9 @@ def test_imitation_brings_the_answers_back(run):
             min(run.glob(f"stages/{name}-*.pt"), key=lambda p: p.stat().st_mtime)
         )
 
-    pictures = [fundus(n, spot=(0.4, 0.6) if n % 2 else None, side=64) for n in range(900, 920)]
-    pixels = torch.tensor(np.array(pictures))
+    files = [encoded(fundus(n, spot=(0.4, 0.6) if n % 2 else None)) for n in range(900, 920)]
+    steps = recipe_with().preprocessing
+    pixels = torch.tensor(np.array([prepare(decode(file), steps).pixels for file in files]))
     whole, cut, pruned = (n(n.normaliser(pixels))[0] for n in map(stage, ("fit", "cut", "prune")))
     assert (pruned - whole).abs().mean() < 0.7 * (cut - whole).abs().mean()
 
